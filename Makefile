@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+# CUDA is built only for a GPU that is present.
+GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo yes)
+export JAXDNN_CUDA ?= $(if $(GPU),ON,OFF)
+
+SOURCES := pyproject.toml CMakeLists.txt $(shell find cc jaxdnn -type f -not -name '*.pyc')
+
+.PHONY: demo test test-slow test-gpu lint check-cuda clean
+
+demo: $(VENV)/.has-examples
+	$(BIN)/python examples/train_digits.py
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q -n auto -m "not slow"
+
+test-slow: $(VENV)/.has-dev
+	$(BIN)/pytest -q -n auto -m slow
+
+test-gpu: $(VENV)/.has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 16 --require-gpu
+
+lint: $(VENV)/.has-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	find cc -type f | xargs $(BIN)/clang-format --dry-run --Werror
+
+# Builds a wheel with the CUDA module, which needs nvcc but no GPU.
+check-cuda: | $(VENV)
+	JAXDNN_CUDA=ON JAXDNN_CUDA_ARCHITECTURES=90 $(BIN)/pip wheel -q --no-deps -w dist \
+	    -Cbuild-dir=build/cuda .
+
+clean:
+	rm -rf build dist $(VENV)
+
+$(VENV):
+	$(PYTHON) -m venv $@
+	$(BIN)/pip install -q --upgrade pip $(if $(GPU),"jax[cuda13]")
+
+$(VENV)/.has-%: $(SOURCES) | $(VENV)
+	$(BIN)/pip install -q ".[$*]"
+	touch $@

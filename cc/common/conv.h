@@ -1,0 +1,45 @@
+// The signature that all convolution targets share.
+//
+// x is (batch, d, h, w, inputs), w is (d, h, w, inputs / feature_groups, outputs), and y is
+// (batch, d, h, w, outputs). Each pass computes one of the three from the other two.
+
+#pragma once
+
+#include "common/activation.h"
+#include "common/window.h"
+
+namespace jaxdnn {
+
+enum class ConvPass { kY, kDx, kDw };
+
+struct ConvProblem {
+  Window window;
+  Activation activation;
+  int64_t batch, inputs, outputs, feature_groups;
+  void *x, *w, *y;
+  // These two go with the result, x or y. The bias has the type of a sum.
+  const void* bias = nullptr;
+  const void* residual = nullptr;
+
+  ConvProblem(const Call& call, ConvPass pass, int64_t group = 0)
+      : window(call, call.Get("x", 5).shape, call.Get("y", 5).shape, call.Get("w", 5).shape),
+        activation(call),
+        feature_groups(call.Integer("feature_groups")) {
+    const Buffer &in = call.Get("x"), &out = call.Get("y");
+    batch = in.shape[0], inputs = in.shape[4], outputs = out.shape[4];
+    Require(feature_groups > 0 && inputs % feature_groups == 0 && outputs % feature_groups == 0,
+            "feature_groups must divide the channels");
+    Require(inputs < kLongestAxis && outputs < kLongestAxis, "there are too many channels");
+    Require(out.type == in.type && window.taps() > 0, "x, w and y do not fit together");
+    const Shape weight = {window.d.window, window.h.window, window.w.window,
+                          inputs / feature_groups, outputs};
+    x = in.group(group), y = out.group(group), w = call.Get("w", in.type, weight).group(group);
+    const Buffer& result = pass == ConvPass::kY ? out : in;
+    Require(pass != ConvPass::kDw || !(call.Has("bias") || call.Has("residual")),
+            "the weight gradient takes no bias or residual");
+    if (call.Has("bias")) bias = call.Get("bias", Widen(in.type), {result.shape[4]}).group(group);
+    if (call.Has("residual")) residual = call.Get("residual", in.type, result.shape).group(group);
+  }
+};
+
+}  // namespace jaxdnn

@@ -1,0 +1,136 @@
+#include "common/handler.h"
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxdnn {
+namespace {
+
+namespace ffi = xla::ffi;
+
+DType Convert(ffi::DataType type) {
+  switch (type) {
+    case ffi::PRED:
+      return DType::kBool;
+    case ffi::U8:
+      return DType::kU8;
+    case ffi::S32:
+      return DType::kI32;
+    case ffi::F16:
+      return DType::kF16;
+    case ffi::BF16:
+      return DType::kBF16;
+    case ffi::F32:
+      return DType::kF32;
+    case ffi::F64:
+      return DType::kF64;
+    default:
+      return DType::kOther;
+  }
+}
+
+template <typename T>
+T Unwrap(ffi::ErrorOr<T> value) {
+  if (value.has_error()) Fail(value.error().message());
+  return std::move(value.value());
+}
+
+void ReadAttributes(const ffi::Dictionary& attributes, Call& call) {
+  using Integers = ffi::Span<const int64_t>;
+  for (const std::string_view name : attributes) {
+    if (attributes.contains<double>(name)) {
+      call.attributes.push_back({name, {}, Unwrap(attributes.get<double>(name))});
+    } else if (!attributes.contains<std::string_view>(name)) {
+      const Integers values = Unwrap(attributes.get<Integers>(name));
+      call.attributes.push_back({name, Shape(values.begin(), values.end())});
+    }
+  }
+}
+
+// `names` lists the operands and then the results, each followed by a space.
+void ReadBuffers(ffi::RemainingArgs args, ffi::RemainingRets rets, std::string_view names,
+                 Call& call) {
+  const size_t group_axes = call.Integer("group_axes");
+  for (size_t i = 0; i < args.size() + rets.size(); ++i) {
+    const ffi::AnyBuffer buffer = i < args.size()
+                                      ? Unwrap(args.get<ffi::AnyBuffer>(i))
+                                      : *Unwrap(rets.get<ffi::AnyBuffer>(i - args.size()));
+    const size_t end = names.find(' ');
+    Require(end != names.npos, "there are more buffers than names");
+    const std::string_view name = names.substr(0, end);
+    names.remove_prefix(end + 1);
+    if (name == "workspace") {
+      call.workspace = buffer.untyped_data();
+      call.workspace_bytes = buffer.size_bytes();
+      continue;
+    }
+    const auto axes = buffer.dimensions();
+    Require(axes.size() >= group_axes, name, " lacks the group axes");
+    const int64_t groups = Product(Shape(axes.begin(), axes.begin() + group_axes));
+    Require(i == 0 || groups == call.groups, name, " has other group axes than the first buffer");
+    call.groups = groups;
+    call.buffers.push_back({name, Convert(buffer.element_type()),
+                            Shape(axes.begin() + group_axes, axes.end()), buffer.untyped_data()});
+  }
+}
+
+ffi::Error Run(Stage stage, Call call, ffi::RemainingArgs args, ffi::RemainingRets rets,
+               const ffi::Dictionary& attributes) {
+  std::string_view target = "jaxdnn";
+  try {
+    target = Unwrap(attributes.get<std::string_view>("target"));
+    ReadAttributes(attributes, call);
+    Require(call.Integer("build") == BuildId(),
+            "this program was compiled for another build of jaxdnn; compile it again");
+    ReadBuffers(args, rets, Unwrap(attributes.get<std::string_view>("buffers")), call);
+    if (call.groups > 0) stage(call);
+    return ffi::Error::Success();
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(std::string(target) + ": " + error.what());
+  }
+}
+
+template <ffi::ExecutionStage kStage = ffi::ExecutionStage::kExecute>
+auto Everything() {
+  return ffi::Ffi::Bind<kStage>().RemainingArgs().RemainingRets().Attrs();
+}
+
+std::shared_ptr<ffi::Ffi> MakeHandler(Stage stage, Role role) {
+  using Args = ffi::RemainingArgs;
+  using Rets = ffi::RemainingRets;
+  using Stream = ffi::PlatformStream<void*>;
+  if (role == Role::kCpuExecute) {
+    return Everything().To([=](Args args, Rets rets, ffi::Dictionary attributes) {
+      return Run(stage, {}, args, rets, attributes);
+    });
+  }
+  if (role == Role::kCudaExecute) {
+    return Everything().Ctx<Stream>().To(
+        [=](Args args, Rets rets, ffi::Dictionary attributes, void* stream) {
+          Call call;
+          call.stream = stream;
+          return Run(stage, std::move(call), args, rets, attributes);
+        },
+        {ffi::Traits::kCmdBufferCompatible});
+  }
+  return Everything<ffi::ExecutionStage::kInitialize>()
+      .Ctx<Stream>()
+      .Ctx<ffi::ScratchAllocator>()
+      .To([=](Args args, Rets rets, ffi::Dictionary attributes, void* stream,
+              ffi::ScratchAllocator scratch) {
+        Call call;
+        call.stream = stream;
+        // XLA refuses to promise more alignment than this.
+        call.allocate = [&](int64_t bytes) { return scratch.Allocate(bytes, 16).value_or(nullptr); };
+        return Run(stage, std::move(call), args, rets, attributes);
+      });
+}
+
+}  // namespace
+
+std::function<RawHandler> Bind(Stage stage, Role role) {
+  return [handler = MakeHandler(stage, role)](XLA_FFI_CallFrame* frame) {
+    return handler->Call(frame);
+  };
+}
+
+}  // namespace jaxdnn

@@ -1,0 +1,91 @@
+// Small numeric helpers for host and device code alike.
+
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#define JAXDNN_SHARED __host__ __device__ __forceinline__
+#else
+#define JAXDNN_SHARED inline
+#endif
+
+namespace jaxdnn {
+
+// The type that arithmetic on T runs in.
+template <typename T>
+using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <typename T>
+struct Tag {
+  using Type = T;
+};
+
+template <typename A, typename B>
+JAXDNN_SHARED constexpr auto CeilDiv(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+template <typename T>
+JAXDNN_SHARED constexpr T Min(T a, T b) {
+  return b < a ? b : a;
+}
+
+template <typename T>
+JAXDNN_SHARED constexpr T Max(T a, T b) {
+  return a < b ? b : a;
+}
+
+template <typename T>
+JAXDNN_SHARED constexpr T Clamp(T value, T low, T high) {
+  return Min(Max(value, low), high);
+}
+
+JAXDNN_SHARED double Exp(double x) { return std::exp(x); }
+JAXDNN_SHARED double Reciprocal(double x) { return 1 / x; }
+
+// The GPU's approximations are good to a few units in the last place, and keep these ops
+// bound by memory.
+JAXDNN_SHARED float Exp(float x) {
+#ifdef __CUDA_ARCH__
+  return __expf(x);
+#else
+  return std::exp(x);
+#endif
+}
+
+JAXDNN_SHARED float Reciprocal(float x) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(1.0f, x);
+#else
+  return 1 / x;
+#endif
+}
+
+// Divides numbers below 2^31 by a fixed divisor, with a multiplication and a shift.
+struct Divisor {
+  int value = 1;
+  uint32_t multiplier = 1;
+  int shift = 0;
+
+  Divisor() = default;
+  explicit Divisor(int64_t divisor) : value(Max<int64_t>(divisor, 1)) {
+    while ((int64_t{1} << shift) < value) ++shift;
+    multiplier = (((uint64_t{1} << shift) - value) << 32) / value + 1;
+  }
+
+  JAXDNN_SHARED int Divide(uint32_t n) const {
+    return (static_cast<uint32_t>(uint64_t{n} * multiplier >> 32) + n) >> shift;
+  }
+
+  // Returns the remainder, and leaves the quotient in `n`.
+  JAXDNN_SHARED int Peel(int& n) const {
+    const int quotient = Divide(n), remainder = n - quotient * value;
+    n = quotient;
+    return remainder;
+  }
+};
+
+}  // namespace jaxdnn

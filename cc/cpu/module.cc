@@ -1,0 +1,12 @@
+#include "common/module.h"
+
+#include "cpu/targets.h"
+
+NB_MODULE(_cpu, module) {
+  using namespace jaxdnn;
+  Targets<Role::kCpuExecute> targets(module);
+  targets.Add<cpu::Norm>("jaxdnn_norm");
+  targets.Add<cpu::NormGrad>("jaxdnn_norm_grad");
+  targets.Add<cpu::MaxPool>("jaxdnn_max_pool");
+  targets.Add<cpu::MaxPoolGrad>("jaxdnn_max_pool_grad");
+}

@@ -1,0 +1,92 @@
+#include "common/module.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <map>
+
+#include "cuda/runtime.h"
+#include "cuda/targets.h"
+#include "cudnn/targets.h"
+
+namespace jaxdnn {
+namespace {
+
+namespace nb = nanobind;
+
+using CudaTargets = Targets<Role::kCudaExecute>;
+
+std::map<std::string, const cudnn::GraphOp*> graph_ops;
+
+template <void (*kStage)(const cudnn::GraphOp&, const Call&), const cudnn::GraphOp& kOp>
+void OnGraph(const Call& call) {
+  kStage(kOp, call);
+}
+
+template <const cudnn::GraphOp& kOp>
+void AddGraph(CudaTargets& targets) {
+  const std::string name = std::string("jaxdnn_cudnn_") + kOp.name;
+  graph_ops[name] = &kOp;
+  targets.Add<OnGraph<cudnn::Execute, kOp>>(name.c_str())["initialize"] =
+      Capsule<OnGraph<cudnn::Prepare, kOp>, Role::kCudaInitialize>();
+}
+
+template <Stage kExecute>
+void AddLegacy(CudaTargets& targets, const char* name) {
+  targets.Add<kExecute>(name)["initialize"] = Capsule<cudnn::MakeHandle, Role::kCudaInitialize>();
+}
+
+// Why cuDNN cannot run a call on this device, or "" if it can.
+std::string Refusal(int device, const std::string& target,
+                    const std::vector<std::tuple<std::string, std::string, Shape>>& buffers,
+                    const std::vector<std::tuple<std::string, Shape, double>>& attributes) {
+  Call call;
+  for (const auto& [name, type, shape] : buffers) {
+    call.buffers.push_back({name, ParseDType(type), shape, nullptr});
+  }
+  for (const auto& [name, integers, real] : attributes) {
+    call.attributes.push_back({name, integers, real});
+  }
+  try {
+    const cuda::DeviceScope scope(device);
+    if (graph_ops.count(target)) {
+      cudnn::Probe(*graph_ops.at(target), call);
+    } else {
+      cudnn::MakeHandle(call);
+    }
+    return "";
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
+}  // namespace
+}  // namespace jaxdnn
+
+NB_MODULE(_cuda, module) {
+  using namespace jaxdnn;
+  CudaTargets targets(module);
+  targets.Add<cuda::Activate>("jaxdnn_activate");
+  targets.Add<cuda::ActivateGrad>("jaxdnn_activate_grad");
+  targets.Add<cuda::Conv>("jaxdnn_conv");
+  targets.Add<cuda::ConvDx>("jaxdnn_conv_dx");
+  targets.Add<cuda::ConvDw>("jaxdnn_conv_dw");
+  targets.Add<cuda::Depthwise>("jaxdnn_depthwise");
+  targets.Add<cuda::DepthwiseDx>("jaxdnn_depthwise_dx");
+  targets.Add<cuda::DepthwiseDw>("jaxdnn_depthwise_dw");
+  targets.Add<cuda::MaxPool>("jaxdnn_max_pool");
+  targets.Add<cuda::MaxPoolGrad>("jaxdnn_max_pool_grad");
+  targets.Add<cuda::Norm>("jaxdnn_norm");
+  targets.Add<cuda::NormGrad>("jaxdnn_norm_grad");
+
+  AddGraph<cudnn::kConv>(targets);
+  AddGraph<cudnn::kConvDx>(targets);
+  AddGraph<cudnn::kConvDw>(targets);
+  AddGraph<cudnn::kBatchNorm>(targets);
+  AddGraph<cudnn::kBatchNormGrad>(targets);
+  AddLegacy<cudnn::Softmax>(targets, "jaxdnn_cudnn_softmax");
+  AddLegacy<cudnn::SoftmaxGrad>(targets, "jaxdnn_cudnn_softmax_grad");
+
+  module.def("cudnn_refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
+}

@@ -1,0 +1,61 @@
+#include "cuda/runtime.h"
+
+#include <map>
+#include <mutex>
+
+namespace jaxdnn::cuda {
+
+void Check(cudaError_t status, const char* call) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // Or the next caller would see it too.
+  const bool no_code =
+      status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion;
+  Fail(call, " failed with ", cudaGetErrorName(status), ": ", cudaGetErrorString(status),
+       no_code ? ". Reinstall jaxdnn on this machine, or with JAXDNN_CUDA_ARCHITECTURES set" : "");
+}
+
+const Device& CurrentDevice() {
+  static std::mutex mutex;
+  static auto& devices = *new std::map<int, Device>;
+  int ordinal;
+  JAXDNN_CUDA(cudaGetDevice, &ordinal);
+  std::lock_guard lock(mutex);
+  if (auto found = devices.find(ordinal); found != devices.end()) return found->second;
+  cudaDeviceProp properties;
+  JAXDNN_CUDA(cudaGetDeviceProperties, &properties, ordinal);
+  return devices[ordinal] = {ordinal,
+                             properties.name,
+                             properties.major,
+                             properties.multiProcessorCount,
+                             static_cast<int>(properties.sharedMemPerBlockOptin),
+                             properties.l2CacheSize};
+}
+
+void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream) {
+  if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
+  if (grid.shared_bytes > 48 * 1024) {
+    // Always the same limit, since another thread may be about to launch this kernel.
+    JAXDNN_CUDA(cudaFuncSetAttribute, kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                CurrentDevice().shared_bytes);
+  }
+  cudaLaunchAttribute attribute = {};
+  if (grid.cooperative) {
+    attribute.id = cudaLaunchAttributeCooperative;
+    attribute.val.cooperative = 1;
+  } else if (grid.cluster > 1) {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  const cudaLaunchConfig_t config = {
+      grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
+      stream,      &attribute,   grid.cooperative || grid.cluster > 1};
+  JAXDNN_CUDA(cudaLaunchKernelExC, &config, kernel, arguments);
+}
+
+void Fill(const Call& call, const Buffer& buffer, int byte) {
+  if (const int64_t bytes = call.groups * buffer.bytes()) {
+    JAXDNN_CUDA(cudaMemsetAsync, buffer.data, byte, bytes, StreamOf(call));
+  }
+}
+
+}  // namespace jaxdnn::cuda

@@ -1,0 +1,69 @@
+// Host-side helpers round the CUDA runtime.
+
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "common/call.h"
+
+namespace jaxdnn::cuda {
+
+// Throws with the call's name and CUDA's status text.
+void Check(cudaError_t status, const char* call);
+
+#define JAXDNN_CUDA(function, ...) ::jaxdnn::cuda::Check(function(__VA_ARGS__), #function)
+
+inline cudaStream_t StreamOf(const Call& call) { return static_cast<cudaStream_t>(call.stream); }
+
+struct Device {
+  int ordinal;
+  std::string name;
+  int major;
+  int multiprocessors;
+  int shared_bytes;  // The most that one block can ask for.
+  int l2_bytes;
+};
+
+// XLA makes its device current before it calls a handler.
+const Device& CurrentDevice();
+
+// Makes a device current outside a handler, and restores the caller's afterwards.
+class DeviceScope {
+ public:
+  explicit DeviceScope(int ordinal) : ordinal_(ordinal) {
+    JAXDNN_CUDA(cudaGetDevice, &previous_);
+    JAXDNN_CUDA(cudaSetDevice, ordinal);
+  }
+  ~DeviceScope() {
+    // A thread with no device reports 0, and setting that would make a context there.
+    if (previous_ != ordinal_ && previous_ != 0) cudaSetDevice(previous_);
+  }
+
+ private:
+  int ordinal_, previous_;
+};
+
+// While one lives, this thread may allocate and load code even if its stream is being captured.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { cudaThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int shared_bytes = 0;
+  bool cooperative = false;  // All blocks are resident together, and may wait for each other.
+  int cluster = 1;
+};
+
+void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream);
+
+// Fills a buffer, all its groups included, with one byte.
+void Fill(const Call& call, const Buffer& buffer, int byte);
+
+}  // namespace jaxdnn::cuda

@@ -1,0 +1,26 @@
+#pragma once
+
+#include "common/call.h"
+
+namespace jaxdnn::cuda {
+
+void Activate(const Call& call);
+void ActivateGrad(const Call& call);
+// The same on a call whose y is both the input and the result.
+void ActivateInPlace(const Call& call);
+
+void Conv(const Call& call);
+void ConvDx(const Call& call);
+void ConvDw(const Call& call);
+
+void Depthwise(const Call& call);
+void DepthwiseDx(const Call& call);
+void DepthwiseDw(const Call& call);
+
+void MaxPool(const Call& call);
+void MaxPoolGrad(const Call& call);
+
+void Norm(const Call& call);
+void NormGrad(const Call& call);
+
+}  // namespace jaxdnn::cuda

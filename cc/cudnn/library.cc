@@ -1,0 +1,81 @@
+#include "cudnn/library.h"
+
+#include <dlfcn.h>
+
+#include <map>
+
+#include "cuda/runtime.h"
+
+namespace jaxdnn::cudnn {
+namespace {
+
+void* Open() {
+  // A machine can have several cuDNNs, whose parts must not mix: prefer the one in the process.
+  void* library = dlopen("libcudnn.so.9", RTLD_NOW | RTLD_NOLOAD);
+  if (!library) library = dlopen("libcudnn.so.9", RTLD_NOW);
+  if (!library) Fail("cuDNN 9 could not be loaded (", dlerror(), "); install jax[cuda13]");
+  return library;
+}
+
+struct SharedHandle {
+  std::mutex mutex;
+  cudnnHandle_t handle = nullptr;
+};
+
+SharedHandle& ForDevice(int ordinal) {
+  static std::mutex mutex;
+  static auto& handles = *new std::map<int, SharedHandle>;
+  std::lock_guard lock(mutex);
+  return handles[ordinal];
+}
+
+}  // namespace
+
+void* Symbol(const char* name) {
+  static void* const library = Open();
+  void* symbol = dlsym(library, name);
+  Require(symbol, "this cuDNN has no ", name, "; install jax[cuda13]");
+  return symbol;
+}
+
+void Check(cudnnStatus_t status, const char* call) {
+  if (status == CUDNN_STATUS_SUCCESS) return;
+  char detail[512] = "";
+  JAXDNN_CUDNN_FUNCTION(cudnnGetLastErrorString)(detail, sizeof(detail));
+  Fail(call, " failed with ", JAXDNN_CUDNN_FUNCTION(cudnnGetErrorString)(status),
+       *detail ? ": " : "", detail);
+}
+
+int64_t Version() { return JAXDNN_CUDNN_FUNCTION(cudnnGetVersion)(); }
+
+cudnnDataType_t ToCudnn(DType type) {
+  switch (type) {
+    case DType::kF16:
+      return CUDNN_DATA_HALF;
+    case DType::kBF16:
+      return CUDNN_DATA_BFLOAT16;
+    case DType::kF32:
+      return CUDNN_DATA_FLOAT;
+    case DType::kF64:
+      return CUDNN_DATA_DOUBLE;
+    default:
+      Fail("it takes floats, not ", NameOf(type));
+  }
+}
+
+Handle::Handle(void* stream) {
+  SharedHandle& shared = ForDevice(cuda::CurrentDevice().ordinal);
+  lock_ = std::unique_lock(shared.mutex);
+  if (!shared.handle) JAXDNN_CUDNN(cudnnCreate, &shared.handle);
+  handle_ = shared.handle;
+  JAXDNN_CUDNN(cudnnSetStream, handle_, static_cast<cudaStream_t>(stream));
+}
+
+const void* Factor(DType type, bool one) {
+  static constexpr float kFloats[] = {0, 1};
+  static constexpr double kDoubles[] = {0, 1};
+  if (type == DType::kF64) return &kDoubles[one];
+  return &kFloats[one];
+}
+
+}  // namespace jaxdnn::cudnn

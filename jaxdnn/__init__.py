@@ -1,0 +1,34 @@
+"""Fast kernels for convolutional networks in JAX. Every public name is listed here."""
+
+from jaxdnn._core.errors import Unsupported
+from jaxdnn._core.settings import config
+from jaxdnn._ops.conv.api import conv, conv_transpose, dense
+from jaxdnn._ops.conv.kernels import convs_saveable
+from jaxdnn._ops.cross_entropy import softmax_cross_entropy
+from jaxdnn._ops.norm.api import RunningStats, batch_norm, group_norm
+from jaxdnn._ops.pool.avg_pool import adaptive_avg_pool, avg_pool
+from jaxdnn._ops.pool.max_pool import adaptive_max_pool, max_pool
+from jaxdnn._ops.softmax import log_softmax, softmax
+from jaxdnn._tools.explain import explain
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "RunningStats",
+    "Unsupported",
+    "adaptive_avg_pool",
+    "adaptive_max_pool",
+    "avg_pool",
+    "batch_norm",
+    "config",
+    "conv",
+    "conv_transpose",
+    "convs_saveable",
+    "dense",
+    "explain",
+    "group_norm",
+    "log_softmax",
+    "max_pool",
+    "softmax",
+    "softmax_cross_entropy",
+]

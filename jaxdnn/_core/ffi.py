@@ -1,0 +1,127 @@
+"""The custom call. Each vmap round it adds a leading group axis to all its buffers, which the
+target works through and XLA may partition."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
+
+from jaxdnn._core import library
+
+Attribute = tuple[str, tuple[int, ...], float]  # A name, and either integers or a real number.
+Layout = tuple[int, ...]  # Axes from the slowest in memory to the fastest.
+
+
+@dataclass(frozen=True)
+class CustomCall:
+    target: str
+    operands: tuple[str, ...]
+    results: tuple[tuple[str, tuple[int, ...], np.dtype], ...]
+    attributes: tuple[Attribute, ...]
+    layouts: tuple[tuple[str, Layout], ...] = ()
+    aliases: tuple[tuple[str, str], ...] = ()  # An operand, and the result that may overwrite it.
+    workspace: int = 0
+    group_axes: int = 0
+
+    @property
+    def result_names(self) -> list[str]:
+        return [name for name, _, _ in self.results] + ["workspace"] * bool(self.workspace)
+
+    def __call__(self, *operands: Array) -> dict[str, Array]:
+        outs = _primitive.bind(*operands, call=self)
+        return {name: out for (name, _, _), out in zip(self.results, outs)}
+
+
+def encode(attributes: Mapping[str, Any]) -> tuple[Attribute, ...]:
+    return tuple(
+        (name, (), value)
+        if isinstance(value, float)
+        else (name, tuple(map(int, np.atleast_1d(value))), 0.0)
+        for name, value in sorted(attributes.items())
+    )
+
+
+_primitive = Primitive("jaxdnn_custom_call")
+_primitive.multiple_results = True
+
+
+@_primitive.def_abstract_eval
+def _types(first: Any, *_: Any, call: CustomCall) -> list[Any]:
+    groups = first.shape[: call.group_axes]
+    types = [(groups + shape, dtype) for _, shape, dtype in call.results]
+    if call.workspace:
+        # All groups share one workspace. The partitioner needs it to have their axes all the same.
+        types.append(((1,) * call.group_axes + (call.workspace,), np.dtype(np.uint8)))
+    sharding = first.sharding.update(spec=jax.P())
+    return [first.update(shape=s, dtype=t, sharding=sharding, weak_type=False) for s, t in types]
+
+
+def _vmap(args: Any, dims: Any, *, call: CustomCall) -> tuple[Any, list[int | None]]:
+    size = next(a.shape[d] for a, d in zip(args, dims) if d is not None)
+    args = [batching.bdim_at_front(a, d, size) for a, d in zip(args, dims)]
+    outs = _primitive.bind(*args, call=replace(call, group_axes=call.group_axes + 1))
+    mapped: list[int | None] = [0] * len(call.results)
+    if call.workspace:
+        return [*outs[:-1], outs[-1][0]], [*mapped, None]
+    return outs, mapped
+
+
+def _sharding_rule(call: CustomCall, operands: Sequence[Any], results: Sequence[Any]) -> str:
+    """The buffers share a factor for each group axis, and have their own for the other axes."""
+    names = itertools.chain("ijklmnopqrstuvwxyz", (f"z_{i}" for i in itertools.count(1)))
+    sizes: dict[str, int] = {}
+
+    def fresh(shape: Sequence[int]) -> list[str]:
+        factors = {next(names): size for size in shape}
+        sizes.update(factors)
+        return list(factors)
+
+    shared = fresh(operands[0].shape[: call.group_axes])
+
+    def mapping(name: str, aval: Any) -> str:
+        leading = [] if name == "workspace" else shared
+        return f"[{', '.join(leading + fresh(aval.shape[len(leading) :]))}]"
+
+    ins = ", ".join(map(mapping, call.operands, operands))
+    outs = ", ".join(map(mapping, call.result_names, results))
+    table = ", ".join(f"{name}={size}" for name, size in sizes.items())
+    return f"#sdy.op_sharding_rule<({ins})->({outs}) {{{table}}}, custom>"
+
+
+def _lower(ctx: Any, *args: Any, call: CustomCall) -> Any:
+    groups, layouts, results = call.group_axes, dict(call.layouts), call.result_names
+
+    def minor_to_major(name: str) -> Layout | None:
+        if name not in layouts:
+            return None
+        return (*range(groups), *(groups + axis for axis in layouts[name]))[::-1]
+
+    extra = {}
+    if groups:
+        rule = _sharding_rule(call, ctx.avals_in, ctx.avals_out)
+        extra["sdy.sharding_rule"] = mlir.ir.Attribute.parse(rule)
+        extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(groups)})
+    lowering = jax.ffi.ffi_lowering(
+        call.target,
+        operand_layouts=[minor_to_major(name) for name in call.operands],
+        result_layouts=[minor_to_major(name) for name in results],
+        operand_output_aliases={call.operands.index(a): results.index(b) for a, b in call.aliases},
+        extra_attributes=extra,
+    )
+    framing = encode(dict(build=library.BUILD_ID, group_axes=groups))
+    attributes = {
+        name: np.array(integers, np.int64) if integers else np.float64(real)
+        for name, integers, real in call.attributes + framing
+    }
+    buffers = "".join(f"{name} " for name in (*call.operands, *results))
+    return lowering(ctx, *args, target=call.target, buffers=buffers, **attributes)
+
+
+batching.primitive_batchers[_primitive] = _vmap
+mlir.register_lowering(_primitive, _lower)

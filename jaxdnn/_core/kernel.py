@@ -1,0 +1,170 @@
+"""The primitive factory: a plain JAX definition plus native code, under every transform."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, partial_eval
+
+from jaxdnn._core import choice, partition, settings
+from jaxdnn._core.call import Arrays, Call
+from jaxdnn._core.partition import Function
+from jaxdnn._core.site import Site
+
+Definition = Callable[[Any, Arrays], Mapping[str, Any]]
+Native = Callable[[Site, Any, Arrays], Mapping[str, Any]]
+Natives = Mapping[tuple[str, str], Native]  # By platform and implementation, in order of choice.
+JvpRule = Callable[[Call, Arrays, Arrays], tuple[Arrays, Arrays]]
+
+KERNELS: dict[Primitive, "Kernel"] = {}
+
+
+class Kernel:
+    """A JAX primitive over named arrays, any of which may be absent.
+
+    `definition(spec, arrays)` returns a dict of results. It is the type rule, the fallback, and
+    the source of the derivatives that have no native. `spec.axis_name`, if there is one, is the
+    tuple of named axes that the op pools over.
+
+    `batched` names the operands and results that start with the batch axes. `independent` promises
+    that samples never interact and that the definition takes any number of batch axes, so that
+    vmap may add one.
+
+    A native, `f(site, spec, arrays)`, computes one shard with one batch axis, or raises
+    `Unsupported`. It sums the results that are not batched over `site.shards`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        definition: Definition,
+        natives: Natives,
+        *,
+        batched: str,
+        independent: bool = True,
+    ) -> None:
+        self.name, self.definition, self.natives = name, definition, natives
+        self.batched, self.independent = frozenset(batched.split()), independent
+        self.jvp: JvpRule = self._jvp_of_definition
+        self.primitive = p = Primitive(f"jaxdnn_{name}")
+        KERNELS[p] = self
+        p.multiple_results = True
+        p.def_impl(jax.disable_jit(False)(jax.jit(p.bind, static_argnames="call")))
+        p.def_abstract_eval(self._types)
+        for platform in {None, *(platform for platform, _ in natives)}:
+            mlir.register_lowering(p, partial(choice.lower, self, platform), platform)
+        batching.fancy_primitive_batchers[p] = self._vmap
+        partial_eval.dce_rules[p] = self._drop_unused
+        ad.primitive_jvps[p] = self._jvp
+
+    def __call__(
+        self,
+        spec: Any,
+        implementation: str | None,
+        operands: Mapping[str, Array | None],
+        *,
+        results: str = "y",
+        batch_ndim: int = 1,
+    ) -> Arrays:
+        given = {name: a for name, a in operands.items() if a is not None}
+        # Under shard_map, each cast transposes into the psum that a shared gradient needs.
+        varying = {name: jax.typeof(a).manual_axis_type.varying for name, a in given.items()}
+        for name, own in varying.items():
+            if missing := tuple(sorted(frozenset().union(*varying.values()) - own)):
+                given[name] = lax.pcast(given[name], missing, to="varying")
+        names = tuple(results.split())
+        return self.bind(Call(spec, settings.current(), implementation, (), names, batch_ndim), given)
+
+    def bind(self, call: Call, operands: Mapping[str, Array], **changes: Any) -> Arrays:
+        """Applies the primitive with the batch, groups and settings of another call."""
+        call = replace(call, operands=tuple(operands), **changes)
+        return Arrays(zip(call.results, self.primitive.bind(*operands.values(), call=call)))
+
+    def define(self, call: Call, arrays: Arrays) -> Mapping[str, Any]:
+        return self.definition(call.spec, arrays)
+
+    def defined(self, call: Call) -> Function:
+        """The definition, as a function of the primitive's own operands."""
+
+        def one_group(*args: Array) -> list[Array]:
+            results = self.define(call, Arrays(zip(call.operands, args)))
+            return [results[name] for name in call.results]
+
+        return partition.vmapped(one_group, call.groups)
+
+    def leading_ndim(self, call: Call, name: str) -> int:
+        return len(call.groups) + call.batch_ndim * (name in self.batched)
+
+    def _types(self, *avals: Any, call: Call) -> list[Any]:
+        mesh = partition.mesh_of(avals)
+        if not mesh.explicit_axes:
+            return jax.make_jaxpr(self.defined(call))(*avals).out_avals
+        # Shardings are worked out here, since a definition may use ops that have no rule for them.
+        whole = jax.NamedSharding(mesh, jax.P())
+        with jax.sharding.use_abstract_mesh(mesh):
+            jaxpr = jax.make_jaxpr(self.defined(call))(*(a.update(sharding=whole) for a in avals))
+        batched = [a for name, a in zip(call.operands, avals) if name in self.batched]
+        leading = partition.leading_spec(batched, len(call.groups) + call.batch_ndim)
+
+        def typed(name: str, aval: Any) -> Any:
+            alike = name in self.batched and aval.shape == batched[0].shape
+            ndim = aval.ndim if alike else self.leading_ndim(call, name)
+            spec = partition.leading_spec(batched[:1], ndim) if alike else ()
+            if not any(spec[len(leading) :]):
+                spec = leading[:ndim]
+            return aval.update(sharding=whole.update(spec=jax.P(*spec)))
+
+        return list(map(typed, call.results, jaxpr.out_avals))
+
+    def _drop_unused(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+        eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
+        if not any(used):
+            return [False] * len(eqn.invars), None
+        call = eqn.params["call"]
+        call = replace(call, results=tuple(r for r, u in zip(call.results, used) if u))
+        outvars = [v for v, u in zip(eqn.outvars, used) if u]
+        return [True] * len(eqn.invars), eqn.replace(params={"call": call}, outvars=outvars)
+
+    def _vmap(self, axis: Any, args: Any, dims: Any, *, call: Call) -> tuple[Any, list[Any]]:
+        """Joins the batch where that is the same computation, and otherwise adds a group axis."""
+        pooled = axis.name in getattr(call.spec, "axis_name", ())
+        mapped = [name for name, d in zip(call.operands, dims) if d is not None]
+        front = partial(batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
+        if not pooled and not mapped:
+            at = None
+        elif self.independent and self.batched.issuperset([*mapped, *call.results]):
+            at, call = len(call.groups), replace(call, batch_ndim=call.batch_ndim + 1)
+            args = [
+                jnp.moveaxis(front(a, d), 0, at) if name in self.batched else a
+                for name, a, d in zip(call.operands, args, dims)
+            ]
+        else:
+            at, call = 0, replace(call, groups=(axis.name if pooled else None, *call.groups))
+            args = [front(a, d) for a, d in zip(args, dims)]
+        outs = self.primitive.bind(*args, call=call)
+        return outs, [at] * len(outs)
+
+    def _jvp(self, args: Any, tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
+        moving = Arrays(
+            (name, t) for name, t in zip(call.operands, tangents) if not isinstance(t, ad.Zero)
+        )
+        outs, douts = self.jvp(call, Arrays(zip(call.operands, args)), moving)
+
+        def tangent(name: str) -> Any:
+            aval = jax.typeof(outs[name]).to_tangent_aval()
+            return partition.sharded_like(douts[name], aval) if name in douts else ad.Zero(aval)
+
+        return [outs[name] for name in call.results], list(map(tangent, call.results))
+
+    def _jvp_of_definition(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+        def of_moving(values: dict[str, Array]) -> Sequence[Array]:
+            return self.defined(call)(*(args | values).values())
+
+        _, douts = jax.jvp(of_moving, [{name: args[name] for name in moving}], [dict(moving)])
+        real = (pair for pair in zip(call.results, douts) if pair[1].dtype != jax.dtypes.float0)
+        return self.bind(call, args), Arrays(real)

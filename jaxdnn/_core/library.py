@@ -1,0 +1,75 @@
+"""Loads the native modules and registers their targets with XLA."""
+
+import functools
+import importlib
+import warnings
+from collections.abc import Sequence
+from types import ModuleType
+
+import jax
+
+from jaxdnn._core.errors import Unsupported
+
+try:
+    _cpu = importlib.import_module("jaxdnn._cpu")
+except ImportError as error:
+    raise ImportError(
+        f"jaxdnn's native module did not load ({error}). Install the package with `pip install .`,"
+        " and run Python outside the source folder, or install it with `pip install -e .`."
+    ) from error
+
+_cuda: ModuleType | None
+try:
+    _cuda, _cuda_failure = importlib.import_module("jaxdnn._cuda"), ""
+except ModuleNotFoundError:
+    _cuda, _cuda_failure = None, "jaxdnn was built without CUDA"
+except ImportError as error:
+    _cuda, _cuda_failure = None, f"jaxdnn's CUDA module did not load ({error})"
+
+BUILD_ID: int = _cpu.build_id
+
+
+def _register() -> None:
+    tables = {"cpu": _cpu.targets, "CUDA": _cuda.targets if _cuda else {}}
+    for platform, table in tables.items():
+        for name, stages in table.items():
+            jax.ffi.register_ffi_target(name, stages, platform)
+    for name in set().union(*tables.values()):
+        jax.ffi.register_ffi_target_as_batch_partitionable(name)
+
+
+_register()
+
+
+@functools.cache
+def _local_gpu() -> int | None:
+    try:
+        return jax.local_devices(backend="cuda")[0].local_hardware_id
+    except RuntimeError:
+        return None
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    warnings.warn(f"{message}. Until then, its ops run as plain JAX.", stacklevel=1)
+
+
+def require_cuda() -> None:
+    """Without a GPU, a program is only being lowered for one, which needs no CUDA module."""
+    if _cuda is None and _local_gpu() is not None:
+        message = f"{_cuda_failure}. Reinstall it with nvcc on PATH and JAXDNN_CUDA=ON"
+        _warn_once(message)
+        raise Unsupported(message)
+
+
+@functools.lru_cache(4096)
+def cudnn_refusal(
+    target: str,
+    buffers: Sequence[tuple[str, str, tuple[int, ...]]],
+    attributes: Sequence[tuple[str, tuple[int, ...], float]],
+) -> str:
+    """Why cuDNN cannot run this call. It is empty if it can, or if there is no GPU to ask."""
+    gpu = _local_gpu()
+    if _cuda is None or gpu is None:
+        return ""
+    return _cuda.cudnn_refusal(gpu, target, buffers, attributes)

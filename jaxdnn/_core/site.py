@@ -1,0 +1,80 @@
+"""What a native has to work with while it is lowered."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from jax import Array
+
+from jaxdnn._core import ffi, library
+from jaxdnn._core.call import Call
+from jaxdnn._core.errors import Unsupported
+from jaxdnn._core.partition import Shards
+
+
+@dataclass(frozen=True)
+class Site:
+    """One shard of one call. Any method may raise `Unsupported`, and the next native is tried."""
+
+    call: Call
+    platform: str
+    shards: Shards
+    asked: bool  # Whether the user chose this implementation, by name or through `config`.
+    notes: list[str] = field(default_factory=list)  # For `explain`.
+
+    def wants(self, result: str) -> bool:
+        return result in self.call.results
+
+    def yield_to_next(self, reason: str) -> None:
+        """Says that this native could serve, but that a whole step is faster without it."""
+        if not self.asked:
+            raise Unsupported(reason)
+
+    def workspace(self, wanted: int, needed: int = 0) -> int:
+        limit = self.call.settings.workspace_limit
+        if limit is not None and limit < needed:
+            raise Unsupported(f"it needs {needed} bytes of workspace, and the limit is {limit}")
+        return max(needed, wanted if limit is None else min(wanted, limit))
+
+    def run(
+        self,
+        name: str,
+        operands: Mapping[str, Array | None],
+        results: Mapping[str, Any],
+        *,
+        layouts: Mapping[str, ffi.Layout] | None = None,
+        aliases: Mapping[str, str] | None = None,
+        workspace: int = 0,
+        **attributes: Any,
+    ) -> dict[str, Array]:
+        """Calls the target `jaxdnn_<name>`. A result is anything with a shape and a dtype.
+
+        Operands and results that are `None` are left out.
+        """
+        given = {key: array for key, array in operands.items() if array is not None}
+        made = {key: like for key, like in results.items() if like is not None}
+        if self.platform == "cuda":
+            library.require_cuda()
+        if name.startswith("cudnn_"):
+            settings = self.call.settings
+            attributes = {
+                "autotune": settings.autotune,
+                "deterministic": settings.repeatable,
+                "full_precision": False,
+                "may_fall_back": self.call.implementation is None,
+                "workspace_bytes": workspace,
+            } | attributes
+            buffers = tuple((k, np.dtype(a.dtype).name, a.shape) for k, a in (given | made).items())
+            if refusal := library.cudnn_refusal(f"jaxdnn_{name}", buffers, ffi.encode(attributes)):
+                raise Unsupported(refusal)
+        custom_call = ffi.CustomCall(
+            f"jaxdnn_{name}",
+            tuple(given),
+            tuple((key, tuple(like.shape), np.dtype(like.dtype)) for key, like in made.items()),
+            ffi.encode(attributes),
+            tuple((layouts or {}).items()),
+            tuple((a, b) for a, b in (aliases or {}).items() if a in given and b in made),
+            workspace,
+        )
+        return custom_call(*given.values())

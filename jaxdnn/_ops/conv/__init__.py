@@ -1,0 +1,1 @@
+"""Convolutions and `dense`, which is one with no spatial axes."""

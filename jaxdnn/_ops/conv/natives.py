@@ -1,0 +1,186 @@
+"""Convolutions on the GPU: which rewrites and which target serve each problem."""
+
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdnn._core.call import Arrays
+from jaxdnn._core.errors import Unsupported
+from jaxdnn._core.site import Site
+from jaxdnn._ops import epilogue, window
+from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.arguments import like, wide_type, widen
+from jaxdnn._ops.conv import rewrites
+from jaxdnn._ops.conv.spec import ConvSpec
+
+_SUFFIXES = {"y": "", "x": "_dx", "w": "_dw"}
+_OUTPUTS_FIRST = (4, 0, 1, 2, 3)  # How cuDNN's fast engines want the weight.
+_MIB = 2**20
+
+Rewriter = Callable[[ConvSpec], rewrites.Rewrite | None]
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One pass on one family of targets."""
+
+    site: Site
+    result: str
+    family: str
+
+    def rewritten(self, spec: ConvSpec, a: Arrays, steps: Sequence[Rewriter]) -> Array:
+        if not steps:
+            return self._merging_vmaps(spec, a)
+        rewrite = steps[0](spec)
+        if rewrite is None:
+            return self.rewritten(spec, a, steps[1:])
+        self.site.notes.append(rewrite.note)
+        back = rewrite.maps.get(self.result)
+        if back and self.result == "x" and _has_epilogue(spec, a):
+            return _then_epilogue(spec, a, partial(self.rewritten, steps=steps))
+        maps = {**rewrite.maps, "bias": back, "residual": back}
+        mapped = Arrays((name, f(v) if (f := maps.get(name)) else v) for name, v in a.items())
+        value = self.rewritten(rewrite.spec, mapped, steps[1:])
+        if back is None:
+            return value
+        origin = jnp.zeros_like(value, shape=spec.shape(self.result, _batch(a)))
+        return jax.vjp(back, origin)[1](value)[0]
+
+    def _merging_vmaps(self, spec: ConvSpec, a: Arrays) -> Array:
+        """A vmap over weights becomes more feature groups, and so stays one launch."""
+        if self.site.shards.names or not self.site.call.groups:  # XLA cannot partition those.
+            return self._launch(spec, a)
+
+        @jax.custom_batching.custom_vmap
+        def launch(arrays: dict[str, Array]) -> Array:
+            return self._launch(spec, Arrays(arrays))
+
+        @launch.def_vmap
+        def merge(size: int, mapped: Any, arrays: dict[str, Array]) -> tuple[Array, bool]:
+            def merged(v: Array, is_mapped: bool) -> Array:
+                v = jnp.moveaxis(v if is_mapped else lax.broadcast(v, [size]), 0, -2)
+                return v.reshape(*v.shape[:-2], -1)
+
+            sizes = {k: size * getattr(spec, k) for k in ("inputs", "outputs", "groups")}
+            operands = Arrays(jax.tree.map(merged, arrays, mapped[0]))
+            out = self._merging_vmaps(replace(spec, **sizes), operands)
+            return jnp.moveaxis(out.reshape(*out.shape[:-1], size, -1), -2, 0), True
+
+        return launch(dict(a))
+
+    def _launch(self, spec: ConvSpec, a: Arrays) -> Array:
+        dtype, batch, axes = _dtype(a), _batch(a), window.in_3d(spec.axes)
+        solid = replace(spec, axes=axes)
+        shapes = {name: solid.shape(name, batch) for name in "xwy"}
+        shapes |= {"residual": shapes[self.result], "bias": shapes[self.result][-1:]}
+        options: dict[str, Any] = {}
+        if self.family == "depthwise":
+            if self.result == "w":
+                partial_sum = math.prod(shapes["w"]) * wide_type(dtype).itemsize
+                wanted = min(1024 * partial_sum, 16 * _MIB)
+                options["workspace"] = self.site.workspace(wanted, needed=partial_sum)
+        else:
+            options["layouts"] = {"w": _OUTPUTS_FIRST}
+        if self.family == "cudnn_conv":
+            options |= dict(
+                workspace=self.site.workspace(_cudnn_workspace(spec, shapes, dtype)),
+                aliases={"residual": "x"} if self.result == "x" else None,
+                full_precision=dtype == jnp.float32 and not _allows_tf32(spec.precision),
+                # Any value that gives the same output size will do, and even padding is fastest.
+                high=[x.low if 0 <= x.low - x.high < x.stride else max(x.high, 0) for x in axes],
+            )
+        out = self.site.run(
+            self.family + _SUFFIXES[self.result],
+            {name: v.reshape(shapes[name]) for name, v in sorted(a.items())},
+            {self.result: like(shapes[self.result], dtype)},
+            feature_groups=spec.groups,
+            **window.attributes(axes),
+            **spec.activation.attributes,
+            **options,
+        )
+        return out[self.result].reshape(spec.shape(self.result, batch))
+
+
+def _batch(a: Arrays) -> tuple[int, ...]:
+    return (a.y if a.x is None else a.x).shape[:1]
+
+
+def _dtype(a: Arrays) -> Any:
+    return (a.y if a.x is None else a.x).dtype
+
+
+def _has_epilogue(spec: ConvSpec, a: Arrays) -> bool:
+    return bool(spec.activation) or "bias" in a or "residual" in a
+
+
+def _then_epilogue(spec: ConvSpec, a: Arrays, solve: Callable[..., Array], keep: str = "") -> Array:
+    """Solves the problem with at most the operand `keep` fused, and leaves the rest to XLA."""
+    rest = Arrays((k, v) for k, v in a.items() if k in ("bias", "residual") and k != keep)
+    bare = Arrays((k, v) for k, v in a.items() if k not in rest)
+    z = widen(solve(replace(spec, activation=Activation()), bare))
+    return epilogue.apply(spec.activation, z, rest.bias, rest.residual).astype(_dtype(a))
+
+
+def _allows_tf32(precision: Any) -> bool:
+    """As in XLA's own convolutions and products."""
+    presets = lax.DotAlgorithmPreset
+    loose = (None, lax.Precision.DEFAULT, lax.Precision.HIGH, presets.DEFAULT, presets.TF32_TF32_F32)
+    return all(p in loose for p in (precision if isinstance(precision, tuple) else [precision]))
+
+
+def _cudnn_workspace(spec: ConvSpec, shapes: Mapping[str, tuple[int, ...]], dtype: Any) -> int:
+    """A bound that admits the fast engines: partial weight gradients, and padded copies."""
+    size = 32 * _MIB + 8 * math.prod(shapes["w"])
+    for name, channels in (("x", spec.inputs), ("y", spec.outputs)):
+        if (width := channels // spec.groups) % 8 and width > 1:
+            size += math.prod(shapes[name]) // width * (width + -width % 8) * dtype.itemsize
+    return size
+
+
+def _pooled(site: Site, result: str, value: Array) -> Mapping[str, Array]:
+    if result == "w" and site.shards.names:
+        value = site.shards.sum(widen(value)).astype(value.dtype)
+    return {result: value}
+
+
+def native(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
+    if 1 < spec.groups == spec.inputs:
+        site.notes.append("depthwise")
+        steps = [rewrites.repeat_channels, partial(rewrites.round_channels, multiple=4)]
+        family = "depthwise"
+    else:
+        site.yield_to_next("it is tuned for depthwise convolutions only")
+        steps, family = [], "conv"
+    solver = _Pass(site, result, family)
+    return _pooled(site, result, solver.rewritten(spec, a, [rewrites.pad_explicitly, *steps]))
+
+
+def cudnn(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
+    if not spec.axes:
+        site.yield_to_next("XLA's matrix products fuse their epilogue too")
+    solver, dtype = _Pass(site, result, "cudnn_conv"), _dtype(a)
+    steps: list[Rewriter] = []
+    # Tensor cores want 16 bytes of channels, and the data gradient is slow at large strides.
+    large_stride = result == "x" and any(axis.stride > 2 for axis in spec.axes)
+    if spec.inputs < 8 or large_stride or os.getenv("S2D"):
+        steps.append(rewrites.space_to_depth)
+    if spec.groups == 1 and dtype != jnp.float64:
+        steps.append(partial(rewrites.round_channels, multiple=16 // dtype.itemsize))
+
+    def solve(spec: ConvSpec, a: Arrays) -> Array:
+        try:
+            return solver.rewritten(spec, a, [*steps, rewrites.pad_explicitly])
+        except Unsupported:
+            return solver.rewritten(spec, a, [*steps, partial(rewrites.pad_explicitly, always=True)])
+
+    if result == "x" and _has_epilogue(spec, a):
+        # cuDNN would compile a kernel for each such problem, and a slower one.
+        return {result: _then_epilogue(spec, a, solve, keep="residual")}
+    return _pooled(site, result, solve(spec, a))

@@ -1,0 +1,108 @@
+"""Ways to state a convolution as another that runs faster, or that a target can take.
+
+A rewrite maps x, w and y linearly into those of the new problem. So one rewrite serves all three
+passes: the operands go through their maps, and the result comes back through its map's transpose.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdnn._ops.conv.spec import ConvSpec
+from jaxdnn._ops.window import Axis
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    note: str
+    spec: ConvSpec
+    maps: Mapping[str, Callable[[Array], Array]]  # An array that is not named stays as it is.
+
+
+def _pad(a: Array, first: int, widths: list[tuple[int, int]]) -> Array:
+    """Pads or crops the axes from `first` on."""
+    config = [(0, 0, 0)] * a.ndim
+    config[first % a.ndim : first % a.ndim + len(widths)] = [(*w, 0) for w in widths]
+    return lax.pad(a, jnp.zeros((), a.dtype), config) if any(map(any, config)) else a
+
+
+def pad_explicitly(spec: ConvSpec, always: bool = False) -> Rewrite | None:
+    """Targets cannot crop, and some engines take no uneven padding."""
+    moved = [always or a.low < 0 or a.high <= -a.stride for a in spec.axes]
+    widths = [(a.low, a.high) if move else (0, 0) for a, move in zip(spec.axes, moved)]
+    if not any(map(any, widths)):
+        return None
+    axes = tuple(
+        replace(a, size=a.size + low + high, low=a.low - low)
+        for a, (low, high) in zip(spec.axes, widths)
+    )
+    return Rewrite("x padded first", replace(spec, axes=axes), {"x": lambda x: _pad(x, 1, widths)})
+
+
+def space_to_depth(spec: ConvSpec) -> Rewrite | None:
+    """Moves each stride's phases into the channels, which leaves a stride of 1.
+
+    A window that is no multiple of the stride grows by taps of weight zero.
+    """
+    if spec.groups > 1 or all(a.stride == 1 for a in spec.axes):
+        return None
+    if any(a.window < a.stride or (a.dilation > 1 and a.window > 1) for a in spec.axes):
+        return None
+    count, strides = len(spec.axes), [a.stride for a in spec.axes]
+    windows = [-(-a.window // a.stride) for a in spec.axes]
+    axes = tuple(Axis(a.out + k - 1, a.out, k) for a, k in zip(spec.axes, windows))
+
+    def fold(a: Array, first: int, lengths: list[int], lows: list[int]) -> Array:
+        sizes = a.shape[first : first + count]
+        ends = [n * s - low - size for n, s, low, size in zip(lengths, strides, lows, sizes)]
+        a = _pad(a, first, list(zip(lows, ends)))
+        before, after = a.shape[:first], a.shape[first + count :]
+        a = a.reshape(*before, *(n for pair in zip(lengths, strides) for n in pair), *after)
+        end = first + 2 * count
+        order = [*range(first), *range(first, end, 2), *range(first + 1, end, 2)]
+        return a.transpose(*order, *range(end, a.ndim)).reshape(*before, *lengths, -1, *after[1:])
+
+    return Rewrite(
+        "space-to-depth",
+        replace(spec, axes=axes, inputs=spec.inputs * math.prod(strides)),
+        {
+            "x": lambda x: fold(x, 1, [a.size for a in axes], [a.low for a in spec.axes]),
+            "w": lambda w: fold(w, 0, windows, [0] * count),
+        },
+    )
+
+
+def round_channels(spec: ConvSpec, multiple: int) -> Rewrite | None:
+    """Adds channels of zeros, to an ungrouped or a depthwise convolution."""
+    depthwise = spec.groups == spec.inputs == spec.outputs > 1
+    more_in, more_out = -spec.inputs % multiple, -spec.outputs % multiple
+    if not (more_in or more_out) or not (depthwise or spec.groups == 1):
+        return None
+    new = replace(
+        spec,
+        inputs=spec.inputs + more_in,
+        outputs=spec.outputs + more_out,
+        groups=spec.groups + more_in * depthwise,
+    )
+    maps = {"w": lambda w: _pad(w, -2, [(0, 0 if depthwise else more_in), (0, more_out)])}
+    if more_in:
+        maps["x"] = lambda x: _pad(x, -1, [(0, more_in)])
+    if more_out:
+        maps["y"] = lambda y: _pad(y, -1, [(0, more_out)])
+    return Rewrite(f"channels padded to a multiple of {multiple}", new, maps)
+
+
+def repeat_channels(spec: ConvSpec) -> Rewrite | None:
+    """Turns a depthwise convolution with a channel multiplier into one without."""
+    times = spec.outputs // spec.inputs
+    if spec.groups != spec.inputs or times == 1:
+        return None
+
+    def repeat(x: Array) -> Array:
+        return jnp.broadcast_to(x[..., None], (*x.shape, times)).reshape(*x.shape[:-1], -1)
+
+    new = replace(spec, inputs=spec.outputs, groups=spec.outputs)
+    return Rewrite("channels repeated", new, {"x": repeat})

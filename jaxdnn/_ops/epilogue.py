@@ -1,0 +1,124 @@
+"""`activation(x + bias + residual)` as a kernel of its own, and as the end of another one."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdnn._core.call import Arrays, Call
+from jaxdnn._core.derivatives import Backward
+from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.site import Site
+from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.arguments import like, wide_type, widen
+
+
+@dataclass(frozen=True)
+class EpilogueSpec:
+    activation: Activation
+
+
+def apply(activation: Activation, z: Array, bias: Array | None, residual: Array | None) -> Array:
+    """The definition, on a channels-last `z` that is already wide."""
+    if bias is not None:
+        z = z + lax.broadcast_to_rank(bias, z.ndim)
+    return activation(z if residual is None else z + widen(residual))
+
+
+def column_workspace(site: Site, channels: int, dtype: Any) -> int:
+    """Room for the partial sums of cc/cuda/column_plan.h. With less, fewer blocks share a sum."""
+    if site.platform != "cuda":
+        return 0
+    most_blocks, widest_tile = 256, 1024
+    row = 4 * min(channels, widest_tile) * wide_type(dtype).itemsize
+    return site.workspace(most_blocks * row, needed=most_blocks // 8 * row)
+
+
+def _definition(spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
+    return dict(y=apply(spec.activation, widen(a.x), a.bias, a.residual).astype(a.x.dtype))
+
+
+def _saves(spec: EpilogueSpec, operands: Collection[str]) -> str:
+    if not spec.activation:
+        return ""
+    return "y" if spec.activation.output_gives_slope else "x bias? residual?"
+
+
+def _gradient_definition(spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
+    dz = widen(a.dy)
+    if a.y is not None:
+        dz = spec.activation.backward_from_output(widen(a.y), dz)
+    elif a.x is not None:
+        dz = spec.activation.backward(apply(Activation(), widen(a.x), a.bias, a.residual), dz)
+    dx = dz.astype(a.dy.dtype)
+    return dict(dx=dx, dresidual=dx, dbias=dz.sum(range(dz.ndim - 1)))
+
+
+def _rows(x: Array | None) -> Array | None:
+    return None if x is None else x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+def _native(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
+    site.yield_to_next("XLA fuses an element-wise op into its neighbours")
+    operands = dict(x=_rows(a.x), bias=a.bias, residual=_rows(a.residual))
+    out = site.run(
+        "activate", operands, dict(y=operands["x"]), aliases={"x": "y"}, **spec.activation.attributes
+    )
+    return dict(y=out["y"].reshape(a.x.shape))
+
+
+def _native_gradient(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
+    if not (site.wants("dbias") and spec.activation):
+        site.yield_to_next("XLA fuses an element-wise op into its neighbours")
+    if not spec.activation or a.bias is not None or a.residual is not None:
+        return _gradient_definition(spec, a)
+    channels, dtype, sums = a.dy.shape[-1], a.dy.dtype, site.wants("dbias")
+    out = site.run(
+        "activate_grad",
+        dict(dy=_rows(a.dy), x=_rows(a.x), y=_rows(a.y)),
+        dict(dx=_rows(a.dy), sums=like([channels], wide_type(dtype)) if sums else None),
+        workspace=column_workspace(site, channels, dtype) if sums else 0,
+        **spec.activation.attributes,
+    )
+    dx = out["dx"].reshape(a.dy.shape)
+    return dict(dx=dx, dresidual=dx) | ({"dbias": site.shards.sum(out["sums"])} if sums else {})
+
+
+ACTIVATE = Kernel("activation", _definition, {("cuda", "native"): _native}, batched="x residual y")
+_backward = Backward(
+    ACTIVATE, _gradient_definition, {("cuda", "native"): _native_gradient}, saves=_saves
+)
+
+
+def differentiate_through(kernel: Kernel) -> None:
+    """Extends the JVP rule of a multilinear kernel to its `bias`, `residual` and `activation`."""
+    bare_rule = kernel.jvp
+
+    def rule(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+        (result,), activation = call.results, call.spec.activation
+        extras = [name for name in ("bias", "residual") if name in args]
+        if not (extras or activation):
+            return bare_rule(call, args, moving)
+        bare = replace(call, spec=replace(call.spec, activation=Activation()))
+        own = None if call.implementation == "cudnn" else call.implementation
+        ending = replace(call, spec=EpilogueSpec(activation), implementation=own, results=("y",))
+        if activation.output_gives_slope:
+            y = kernel.bind(call, args)[result]
+            saved = dict(y=y) if activation else {}
+        else:
+            saved = dict(x=kernel.bind(bare, args)[result])
+            y = ACTIVATE.bind(ending, saved).y
+
+        tangents = {name: moving.pop(name) for name in extras if name in moving}
+        if moving:
+            factors = Arrays((name, a) for name, a in args.items() if name not in extras)
+            dz = bare_rule(bare, factors, moving)[1][result]
+        else:
+            dz = jnp.zeros_like(y)
+        dy = _backward.push_forward(ending, saved, {"x": dz, **tangents}, dict(y=y)).y
+        return Arrays({result: y}), Arrays({result: dy})
+
+    kernel.jvp = rule

@@ -1,0 +1,86 @@
+"""Batch norm on cuDNN."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdnn._core.call import Arrays
+from jaxdnn._core.errors import Unsupported
+from jaxdnn._core.site import Site
+from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.norm import definition
+from jaxdnn._ops.norm.definition import NormSpec
+from jaxdnn._ops.norm.natives import Columns, frozen_gradients
+
+_WORKSPACE = 32 * 2**20
+
+
+def _view(site: Site, spec: NormSpec, a: Arrays) -> tuple[Columns, dict[str, Any]]:
+    site.yield_to_next("it is slower than the kernels of jaxdnn and XLA")
+    if not spec.frozen and (site.shards.names or spec.axis_name):
+        raise Unsupported("it cannot pool statistics over devices or a named axis")
+    view = Columns(spec, a)
+    ones = jnp.ones(view.statistic.shape, view.statistic.dtype)
+    scale = ones if a.scale is None else view.small(a.scale)
+    return view, dict(x=view.full(a.x), scale=scale)
+
+
+def _saved(spec: NormSpec, view: Columns, a: Arrays) -> dict[str, Array]:
+    return dict(mean=view.small(a.mean), rstd=view.small(lax.rsqrt(a.var + spec.eps)))
+
+
+def forward(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    view, operands = _view(site, spec, a)
+    operands["bias"] = jnp.zeros_like(operands["scale"]) if a.bias is None else view.small(a.bias)
+    operands |= _saved(spec, view, a) if spec.frozen else {}
+    measured = {} if spec.frozen else dict(mean=view.statistic, rstd=view.statistic)
+
+    def run(activation: Activation, residual: Array | None) -> dict[str, Array]:
+        return site.run(
+            "cudnn_batch_norm",
+            operands | dict(residual=view.full(residual)),
+            dict(y=operands["x"]) | measured,
+            workspace=site.workspace(_WORKSPACE),
+            eps=spec.eps,
+            measure=not spec.frozen,
+            **activation.attributes,
+        )
+
+    try:
+        out = run(spec.activation, a.residual)
+        y = view.restore_full(out["y"])
+    except Unsupported:
+        out = run(Activation(), None)
+        site.notes.append("cuDNN has no fused engine for it, so XLA adds the epilogue")
+        z = view.restore_full(out["y"]).astype(view.statistic.dtype)
+        y = spec.activation(z if a.residual is None else z + a.residual.astype(z.dtype))
+
+    mean, var = a.mean, a.var
+    if not spec.frozen:
+        mean = view.restore_small(out["mean"])
+        var = view.restore_small(jnp.maximum(out["rstd"] ** -2 - spec.eps, 0))
+    results = dict(y=y.astype(a.x.dtype), mean=mean, var=var)
+    if site.wants("mask"):
+        results["mask"] = definition.pack_mask(definition.normalise(spec, a, mean, var), a.x.dtype)
+    return results
+
+
+def backward(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    view, operands = _view(site, spec, a)
+    wide_dz = definition.undo_activation(spec, a, definition.normalise(spec, a, a.mean, a.var))
+    dz = wide_dz.astype(a.dy.dtype)
+    out = site.run(
+        "cudnn_batch_norm_grad",
+        operands | _saved(spec, view, a) | dict(dy=view.full(dz)),
+        dict(dx=operands["x"], dscale=view.statistic, dbias=view.statistic),
+        workspace=site.workspace(_WORKSPACE),
+    )
+    sums = {name: site.shards.sum(view.restore_small(out[name])) for name in ("dscale", "dbias")}
+    if not spec.frozen:
+        return sums | dict(dx=view.restore_full(out["dx"]), dresidual=dz)
+    # cuDNN's sums hold for any statistics, but its dx only for the batch's own.
+    gain = lax.rsqrt(a.var + spec.eps) * view.restore_small(operands["scale"])
+    dx = (wide_dz * spec.spread(gain, dz)).astype(dz.dtype)
+    return sums | frozen_gradients(spec, a, **sums) | dict(dx=dx, dresidual=dz)

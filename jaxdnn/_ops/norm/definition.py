@@ -1,0 +1,148 @@
+"""Batch and group norm in plain JAX, forward and backward."""
+
+import math
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxdnn._core.call import Arrays
+from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.arguments import widen
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    """Parameters and statistics have the shape of `axes`, after the batch in group norm."""
+
+    axes: tuple[int, ...]  # Of the features, counted from the end.
+    eps: float
+    activation: Activation
+    masked: bool  # Whether the backward pass gets a bit mask in place of the residual.
+    frozen: bool = False  # Whether mean and var are operands.
+    axis_name: tuple[Hashable, ...] = ()
+    groups: int | None = None  # Makes it group norm,
+    sample_ndim: int = 0  # of samples that have this many axes.
+
+    def spread(self, values: Array, x: Array) -> Array:
+        """Gives a parameter or statistic the rank of `x`."""
+        first = -self.sample_ndim if self.groups else -x.ndim
+        return jnp.expand_dims(values, [a for a in range(first, 0) if a not in self.axes])
+
+
+def mask_bits(dtype: Any) -> int:
+    """The mask has a byte for every 16 bytes of x, as in cc/common/norm.h."""
+    return 16 // dtype.itemsize
+
+
+def pack_mask(z: Array, dtype: Any) -> Array:
+    bits = (z > 0).reshape(*z.shape[:-1], z.shape[-1] // mask_bits(dtype), mask_bits(dtype))
+    places = lax.broadcasted_iota(jnp.uint8, bits.shape, bits.ndim - 1)
+    return (bits.astype(jnp.uint8) << places).sum(-1, jnp.uint8)
+
+
+def _unpack_mask(mask: Array, x: Array) -> Array:
+    places = lax.broadcasted_iota(jnp.uint8, (*mask.shape, mask_bits(x.dtype)), mask.ndim)
+    return (mask[..., None] >> places & 1).reshape(x.shape).astype(bool)
+
+
+def moments(
+    x: Array, axes: tuple[int, ...], where: Array | None = None, sampled: int | None = None
+) -> tuple[Array, Array, Any]:
+    """The mean, variance and count over `axes`, which are kept.
+
+    Both come from one pass over x less a shift near the mean, so that nothing large cancels. The
+    shift is taken from the first sixteenth of the axis `sampled`, or else from all of x.
+    """
+
+    def count(a: Array) -> Any:
+        if where is None:
+            return jnp.asarray(math.prod(a.shape[axis] for axis in axes), a.dtype)
+        return where.sum(axes, a.dtype, keepdims=True)
+
+    def average(a: Array) -> Array:
+        return a.sum(axes, keepdims=True, where=where) / jnp.maximum(count(a), 1)
+
+    part = lax.stop_gradient(x)
+    if sampled is not None and where is None:
+        part = lax.slice_in_dim(part, 0, -(-x.shape[sampled] // 16), axis=sampled)
+    # Clipping makes the mean of a constant exact.
+    top = part.max(axes, keepdims=True, where=where, initial=-jnp.inf)
+    bottom = part.min(axes, keepdims=True, where=where, initial=jnp.inf)
+    shift = jnp.where(bottom <= top, jnp.clip(average(part), bottom, top), 0)
+    gaps = x - shift if where is None else jnp.where(where, x - shift, 0)
+    gap = average(gaps)
+    var = average(gaps * gaps) - gap * gap
+    return shift + gap, jnp.where(var < 0, 0, var), count(x)
+
+
+def merge_moments(mean: Array, var: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
+    """The moments of a whole from those of its parts. The second average removes the rounding."""
+    rough = lax.stop_gradient(average(mean))
+    merged = rough + average(mean - rough)
+    return merged, average(var + jnp.square(mean - merged))
+
+
+def _batch_statistics(spec: NormSpec, x: Array, where: Array | None) -> tuple[Array, Array]:
+    axes = tuple(a for a in range(-x.ndim, 0) if a not in spec.axes)
+    # Not the batch axis, which may be sharded or symbolic.
+    sampled = max(axes[1:], key=lambda a: x.shape[a], default=None)
+    mean, var, count = moments(x, axes, where, sampled)
+    if spec.axis_name:
+        share = 1 if where is None else count / jnp.maximum(lax.pmean(count, spec.axis_name), 1e-9)
+        mean, var = merge_moments(mean, var, lambda a: lax.pmean(a * share, spec.axis_name))
+    return mean.squeeze(axes), var.squeeze(axes)
+
+
+def _group_statistics(spec: NormSpec, x: Array, where: Array | None) -> tuple[Array, Array]:
+    assert spec.groups
+    at = x.ndim + spec.axes[0]
+    width = x.shape[at] // spec.groups
+    split = (*x.shape[:at], spec.groups, width, *x.shape[at + 1 :])
+    axes = tuple(a for a in range(x.ndim - spec.sample_ndim, len(split)) if a != at)
+    sampled = max((a for a in axes if a != at + 1), key=lambda a: split[a], default=None)
+    where = None if where is None else where.reshape(split)
+    mean, var, _ = moments(x.reshape(split), axes, where, sampled)
+    return jnp.repeat(mean.squeeze(axes), width, -1), jnp.repeat(var.squeeze(axes), width, -1)
+
+
+def statistics(spec: NormSpec, a: Arrays) -> tuple[Array, Array]:
+    if spec.frozen:
+        return a.mean, a.var
+    return (_group_statistics if spec.groups else _batch_statistics)(spec, widen(a.x), a.where)
+
+
+def normalise(spec: NormSpec, a: Arrays, mean: Array, var: Array) -> Array:
+    """The activation's input."""
+    gain = lax.rsqrt(var + spec.eps) * (1 if a.scale is None else a.scale)
+    z = (widen(a.x) - spec.spread(mean, a.x)) * spec.spread(gain, a.x)
+    z = z if a.bias is None else z + spec.spread(a.bias, a.x)
+    return z if a.residual is None else z + widen(a.residual)
+
+
+def undo_activation(spec: NormSpec, a: Arrays, z: Array) -> Array:
+    if a.mask is not None:
+        return jnp.where(_unpack_mask(a.mask, a.x), widen(a.dy), 0)
+    return spec.activation.backward(z, widen(a.dy))
+
+
+def forward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    mean, var = statistics(spec, a)
+    z = normalise(spec, a, mean, var)
+    results = dict(y=spec.activation(z).astype(a.x.dtype), mean=mean, var=var)
+    return results | ({"mask": pack_mask(z, a.x.dtype)} if spec.masked else {})
+
+
+def backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    def before_activation(moving: dict[str, Array]) -> Array:
+        arrays = Arrays(a | moving)
+        return normalise(spec, arrays, *statistics(spec, arrays))
+
+    names = ("x", "scale", "bias", *("mean", "var") * spec.frozen)
+    z, pull_back = jax.vjp(before_activation, {name: a[name] for name in names if name in a})
+    dz = undo_activation(spec, a, z)
+    gradients = {f"d{name}": value for name, value in pull_back(dz)[0].items()}
+    return gradients | {"dresidual": dz.astype(a.dy.dtype)}

@@ -1,0 +1,199 @@
+"""`max_pool` and `adaptive_max_pool`.
+
+The backward pass keeps only each window's winner: the number of its tap, in a byte, or where
+that will not do, its position in the image.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdnn._core.call import Arrays
+from jaxdnn._core.derivatives import Backward
+from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.site import Site
+from jaxdnn._ops import window as windows
+from jaxdnn._ops.arguments import Checker, Layout, like, widen
+from jaxdnn._ops.pool import geometry
+from jaxdnn._ops.window import Axis, Window, as_5d
+
+_MOST_TAPS_IN_A_BYTE = 255
+
+
+@dataclass(frozen=True)
+class MaxPoolSpec:
+    axes: Window
+    by_tap: bool
+
+
+def _gather(axis: Axis, at: int, x: Array) -> Array:
+    """Splits an axis into windows and their taps. A short window repeats its last element."""
+    counts = geometry.counts(axis)
+    taps = np.minimum(np.arange(counts.max()), counts[:, None] - 1)
+    positions = geometry.firsts(axis)[:, None] + taps * axis.dilation
+    return jnp.take(x, positions.astype(np.int32), axis=at, mode="clip")
+
+
+def _contest(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+    """As in PyTorch, the first of equal numbers wins, and the last NaN."""
+    (x, i), (y, j) = a, b
+    first = jnp.where(jnp.isnan(x), ~jnp.isnan(y) | (i > j), (x > y) | ((x == y) & (i < j)))
+    return jnp.where(first, x, y), jnp.where(first, i, j)
+
+
+def _offsets(spec: MaxPoolSpec, ndim: int) -> list[Array]:
+    """Where each window starts, along each axis."""
+    starts = [np.arange(a.out, dtype=np.int32) * a.stride - a.low for a in spec.axes]
+    shapes = [(-1,) + (1,) * (len(starts) - i) for i in range(len(starts))]
+    return [lax.broadcast_to_rank(s.reshape(shape), ndim) for s, shape in zip(starts, shapes)]
+
+
+def _taps_of(spec: MaxPoolSpec, positions: Array) -> Array:
+    taps, scale = jnp.zeros_like(positions), 1
+    for a, start in zip(spec.axes[::-1], _offsets(spec, positions.ndim)[::-1]):
+        taps += lax.div(lax.rem(positions, np.int32(a.size)) - start, np.int32(a.dilation)) * scale
+        positions, scale = lax.div(positions, np.int32(a.size)), scale * a.window
+    return taps.astype(jnp.uint8)
+
+
+def _positions_of(spec: MaxPoolSpec, taps: Array) -> Array:
+    taps = taps.astype(jnp.int32)
+    positions, scale = jnp.zeros_like(taps), 1
+    for a, start in zip(spec.axes[::-1], _offsets(spec, taps.ndim)[::-1]):
+        positions += (start + lax.rem(taps, np.int32(a.window)) * a.dilation) * scale
+        taps, scale = lax.div(taps, np.int32(a.window)), scale * a.size
+    return positions
+
+
+def _definition(spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+    first = a.x.ndim - 1 - len(spec.axes)
+    sizes = a.x.shape[first:-1]
+    flat = jnp.arange(math.prod(sizes), dtype=jnp.int32).reshape(*sizes, 1)
+    values, positions = a.x, jnp.broadcast_to(flat, a.x.shape)
+    for i, axis in enumerate(spec.axes):
+        values, positions = (_gather(axis, first + 2 * i, v) for v in (values, positions))
+    positions = positions + jnp.zeros_like(values, jnp.int32)  # Varying as x is, in shard_map.
+    start = (np.array(-np.inf, a.x.dtype), np.int32(np.iinfo(np.int32).max))
+    tap_axes = range(first + 1, values.ndim - 1, 2)
+    y, winner = lax.reduce((values, positions), start, _contest, tap_axes)
+    return dict(y=y, winner=_taps_of(spec, winner) if spec.by_tap else winner)
+
+
+def scatter_channels(update: Any, initial: Array, positions: Array, values: Array) -> Array:
+    """`update(initial.at[positions], values)` for each sample and channel of `(..., n, C)`."""
+
+    def one(initial: Array, positions: Array, values: Array) -> Array:
+        return update(initial.at[positions], values)
+
+    each = jax.vmap(one, -1, -1)
+    for _ in range(initial.ndim - 2):
+        each = jax.vmap(each)
+    return each(initial, positions, values)
+
+
+def _gradient_definition(spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+    batch, channels = a.dy.shape[: -1 - len(spec.axes)], a.dy.shape[-1]
+    sizes = [axis.size for axis in spec.axes]
+    flat = (*batch, math.prod(axis.out for axis in spec.axes), channels)
+    positions = _positions_of(spec, a.winner) if spec.by_tap else a.winner
+    dy = widen(a.dy).reshape(flat)
+    zeros = jnp.zeros_like(dy, shape=(*batch, math.prod(sizes), channels))
+    dx = scatter_channels(lambda at, v: at.add(v), zeros, positions.reshape(flat), dy)
+    return dict(dx=dx.reshape(*batch, *sizes, channels).astype(a.dy.dtype))
+
+
+def _attributes(spec: MaxPoolSpec) -> dict[str, Any]:
+    return dict(windows.attributes(spec.axes), window=[a.window for a in windows.in_3d(spec.axes)])
+
+
+def _native(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+    shape = (len(a.x), *(axis.out for axis in windows.in_3d(spec.axes)), a.x.shape[-1])
+    winner = like(shape, jnp.uint8 if spec.by_tap else jnp.int32) if site.wants("winner") else None
+    results = dict(y=like(shape, a.x.dtype), winner=winner)
+    out = site.run("max_pool", dict(x=as_5d(a.x)), results, **_attributes(spec))
+    return {k: v.reshape(shape[:1] + shape[1 - a.x.ndim :]) for k, v in out.items()}
+
+
+def _native_gradient(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+    shape = (len(a.dy), *(axis.size for axis in windows.in_3d(spec.axes)), a.dy.shape[-1])
+    operands = dict(y=as_5d(a.dy), winner=as_5d(a.winner))
+    out = site.run("max_pool_grad", operands, dict(x=like(shape, a.dy.dtype)), **_attributes(spec))
+    return dict(dx=out["x"].reshape(shape[:1] + shape[1 - a.dy.ndim :]))
+
+
+def _kernel(name: str) -> Kernel:
+    platforms = [("cpu", "native"), ("cuda", "native")]
+    kernel = Kernel(name, _definition, dict.fromkeys(platforms, _native), batched="x y winner")
+    Backward(kernel, _gradient_definition, dict.fromkeys(platforms, _native_gradient), saves="winner")
+    return kernel
+
+
+_KERNELS = {name: _kernel(name) for name in ("max_pool", "adaptive_max_pool")}
+
+
+def _pool(
+    check: Checker, x: Array, order: Layout, axes: Window, indices: Any, implementation: str | None
+) -> Any:
+    indices = check.flag("return_indices", indices)
+    if math.prod(order.size(x)) >= 2**31:
+        check.fail_shape("x", x, "fewer than 2**31 positions in an image")
+    by_tap = not indices and 0 < math.prod(a.window for a in axes) <= _MOST_TAPS_IN_A_BYTE
+    out = _KERNELS[check.op](
+        MaxPoolSpec(axes, by_tap),
+        implementation,
+        dict(x=x),
+        results="y winner" if indices else "y",
+        batch_ndim=order.batch_ndim(x),
+    )
+    y = order.from_last(out.y)
+    return (y, order.from_last(out.winner)) if indices else y
+
+
+def max_pool(
+    x: ArrayLike,
+    window: tuple[int, ...] | list[int],
+    *,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    layout: str = "channels_last",
+    implementation: str | None = None,
+) -> Any:
+    """The largest element of each window. NaN passes, and a tie goes to the first element.
+
+    Args:
+        window: A size for each of the 1, 2 or 3 spatial axes.
+        stride: By default the window, as in PyTorch. Flax's pools default to 1.
+        padding: As in `conv`, but not negative, and every window must hold an element of `x`.
+        ceil_mode: Keep a last window that runs past the padding, if it starts before that.
+        return_indices: Also return where each maximum was: int32, flat over the spatial axes.
+        dilation, layout, implementation: As in `conv`.
+    """
+    check = Checker("max_pool", implementation)
+    x, order = check.image("x", x, len(check.per_axis("window", window)), layout)
+    axes, _ = geometry.sliding(check, order.size(x), window, stride, dilation, padding, ceil_mode)
+    return _pool(check, x, order, axes, return_indices, implementation)
+
+
+def adaptive_max_pool(
+    x: ArrayLike,
+    size: tuple[int, ...] | list[int],
+    *,
+    return_indices: bool = False,
+    layout: str = "channels_last",
+    implementation: str | None = None,
+) -> Any:
+    """`max_pool` to a spatial `size`, over the windows of `adaptive_avg_pool`."""
+    check = Checker("adaptive_max_pool", implementation)
+    x, order = check.image("x", x, len(check.per_axis("size", size)), layout)
+    axes = geometry.adaptive(check, order.size(x), size)
+    return _pool(check, x, order, axes, return_indices, implementation)

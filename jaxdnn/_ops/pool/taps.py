@@ -1,0 +1,84 @@
+"""Average pooling and resizing along one axis, as a sparse matrix.
+
+The weights are worked out on the host in float64, whatever the type of the data.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from jaxdnn._ops.pool import geometry
+from jaxdnn._ops.window import Axis
+
+
+class Taps(NamedTuple):
+    """Output `o` is the sum of `weights[o, k] * x[starts[o] + k]`, all within the input."""
+
+    starts: np.ndarray
+    weights: np.ndarray
+
+
+class Entries(NamedTuple):
+    """Output `o` takes `weights[o, k]` of input `positions[o, k]`. Positions may repeat."""
+
+    positions: np.ndarray
+    weights: np.ndarray
+
+
+class AxisMap(Protocol):
+    """A hashable recipe for the matrix."""
+
+    @property
+    def size(self) -> int: ...
+    @property
+    def out(self) -> int: ...
+    def entries(self) -> Entries: ...
+    def __hash__(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Average:
+    axis: Axis
+    counted_high: int | None = None  # The high padding, if padding counts towards the divisor.
+
+    @property
+    def size(self) -> int:
+        return self.axis.size
+
+    @property
+    def out(self) -> int:
+        return self.axis.out
+
+    def divisors(self) -> np.ndarray:
+        if self.counted_high is None:
+            return geometry.counts(self.axis)
+        starts = np.arange(self.out) * self.axis.stride - self.axis.low
+        return np.minimum(self.axis.window, self.size + self.counted_high - starts)
+
+    def entries(self) -> Entries:
+        counts = geometry.counts(self.axis)
+        steps = np.arange(counts.max())
+        weights = (steps < counts[:, None]) / self.divisors()[:, None]
+        return Entries(geometry.firsts(self.axis)[:, None] + steps, weights)
+
+
+@functools.lru_cache(256)
+def taps(recipe: AxisMap, transposed: bool = False) -> Taps:
+    positions, weights = recipe.entries()
+    rows, slots = np.nonzero(weights)
+    columns, values = positions[rows, slots], weights[rows, slots]
+    height, width = recipe.out, recipe.size
+    if transposed:
+        rows, columns, height, width = columns, rows, width, height
+    starts, ends = np.full(height, width), np.zeros(height, np.int64)
+    np.minimum.at(starts, rows, columns)
+    np.maximum.at(ends, rows, columns + 1)
+    # A row with no entries starts where the next one does, so that the starts stay in order.
+    starts = np.minimum.accumulate(starts[::-1])[::-1]
+    count = max(int((ends - starts).max()), 1)
+    starts = np.minimum(starts, width - count)
+    table = np.zeros((height, count))
+    np.add.at(table, (rows, columns - starts[rows]), values)
+    return Taps(starts, table)

@@ -1,0 +1,33 @@
+"""Views an array as `(rows, width)`, for kernels that reduce along the last axis."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+
+def leading_ndim(x: Array, axes: tuple[int, ...]) -> int:
+    """The number of axes before the first of `axes`. They serve as the batch."""
+    return x.ndim + axes[0]
+
+
+class Rows:
+    def __init__(self, x: Array, axes: tuple[int, ...]) -> None:
+        self._axes, self._last = axes, tuple(range(-len(axes), 0))
+        self._moved = jnp.moveaxis(x, axes, self._last).shape
+        self.width = math.prod(self._moved[-len(axes) :])
+        self.count = x.size // self.width
+        self.transposes = axes != self._last
+
+    def of(self, x: Array | None) -> Any:
+        if x is None:
+            return None
+        return jnp.moveaxis(x, self._axes, self._last).reshape(self.count, self.width)
+
+    def restore(self, rows: Array) -> Array:
+        return jnp.moveaxis(rows.reshape(self._moved), self._last, self._axes)
+
+    def restore_reduced(self, values: Array) -> Array:
+        """One value for each row, in the array's shape less the reduced axes."""
+        return values.reshape(self._moved[: -len(self._axes)])

@@ -1,0 +1,32 @@
+import os
+import tempfile
+
+# Test processes share the GPU, and must not touch the user's tuning cache.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+_cache = tempfile.TemporaryDirectory(prefix="jaxdnn-tests-")
+os.environ["JAXDNN_CACHE_DIR"] = _cache.name
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    if jax.default_backend() == "gpu":
+        return
+    if config.getoption("--require-gpu"):
+        raise pytest.UsageError("JAX sees no GPU")
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.skip(reason="JAX sees no NVIDIA GPU"))
+
+
+def pytest_unconfigure():
+    _cache.cleanup()

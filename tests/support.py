@@ -1,0 +1,77 @@
+"""What the tests share: the implementations of this machine, and comparison with a reference."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+cases = pytest.mark.parametrize
+DTYPES = ["float32", "bfloat16", "float16", "float64"]
+LAYOUTS = ["channels_last", "channels_first"]
+# Of the error's norm relative to the reference's: a few roundings of each type.
+TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3, "float16": 1e-3, "float64": 1e-12}
+
+_ON_CPU = {"batch_norm", "group_norm", "max_pool", "adaptive_max_pool"}
+_ON_CUDNN = {"conv", "conv_transpose", "dense", "batch_norm", "softmax", "log_softmax"}
+_NOT_NATIVE = {"softmax", "log_softmax", "softmax_cross_entropy", "avg_pool", "adaptive_avg_pool"}
+
+
+def implementations(op):
+    """Those that need a GPU skip without one."""
+    gpu = lambda name: pytest.param(name, marks=pytest.mark.gpu)
+    native = [] if op in _NOT_NATIVE else ["native" if op in _ON_CPU else gpu("native")]
+    return ["xla", *native, *[gpu("cudnn")] * (op in _ON_CUDNN)]
+
+
+def each_implementation(op, without=()):
+    named = lambda i: i if isinstance(i, str) else i.values[0]
+    return cases("implementation", [i for i in implementations(op) if named(i) not in without])
+
+
+def normal(*shape, dtype="float32", seed=0, scale=1.0):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape) * scale
+    return np.asarray(values).astype(jnp.dtype(dtype))
+
+
+def wide(dtype):
+    return "float64" if dtype == "float64" else "float32"
+
+
+def assert_close(got, want, tolerance=TOLERANCES["float32"]):
+    """Compares pytrees, in norm and element by element. NaN and infinities must match."""
+    for i, (a, b) in enumerate(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)):
+        a, b = np.asarray(a).astype("float64"), np.asarray(b).astype("float64")
+        assert a.shape == b.shape, f"leaf {i}"
+        finite = np.isfinite(b)
+        np.testing.assert_array_equal(a[~finite], b[~finite], f"leaf {i}")
+        a, b = a[finite], b[finite]
+        error, size = np.linalg.norm(a - b), np.linalg.norm(b)
+        assert error <= tolerance * size, f"leaf {i}: error {error:.3g}, size {size:.3g}"
+        assert np.abs(a - b).max(initial=0) <= 2 * tolerance * np.abs(b).max(initial=0), f"leaf {i}"
+
+
+def targets(f, *args, platform=None):
+    """The names of the FFI targets in f's program, without `jaxdnn_`."""
+    platforms = (platform,) if platform else None
+    text = jax.jit(f).trace(*args).lower(lowering_platforms=platforms).as_text()
+    return set(re.findall(r"custom_call @jaxdnn_(\w+)", text))
+
+
+def both_ways(f):
+    """f's value, and the gradients that a cotangent gives."""
+
+    def run(cotangent, *args):
+        y, pull_back = jax.vjp(f, *args)
+        return y, pull_back(cotangent)
+
+    return run
+
+
+def with_gradients(f):
+    def run(*args):
+        y, pull_back = jax.vjp(f, *args)
+        return y, pull_back(jnp.cos(3 * y))
+
+    return run

@@ -1,0 +1,70 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import cases
+
+pytestmark = pytest.mark.slow
+ROOT = Path(__file__).parents[1]
+
+
+def run(*args, cwd):
+    done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def test_the_demo_learns_and_reports(tmp_path):
+    output = run(ROOT / "examples/train_digits.py", cwd=tmp_path)
+    assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= 97
+    assert re.search(r"batch_norm_grad .* native", output) and "in plain JAX" in output
+
+
+def test_the_readmes_example_runs(tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert "native" in run("-c", code, cwd=tmp_path)
+
+
+def torch_resnet18(weights, x):
+    from reference import F, torch
+
+    p = {name: torch.tensor(np.asarray(a, "float32")) for name, a in weights.items()}
+
+    def layer(x, conv, norm, stride=1):
+        w = p[f"{conv}.weight"]
+        parts = (p[f"{norm}.{n}"] for n in ("running_mean", "running_var", "weight", "bias"))
+        return F.batch_norm(F.conv2d(x, w, None, stride, w.shape[-1] // 2), *parts)
+
+    x = F.max_pool2d(layer(torch.tensor(x), "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for stage in range(1, 5):
+        for index in range(2):
+            at, stride = f"layer{stage}.{index}.", 2 if stage > 1 and index == 0 else 1
+            y = layer(layer(x, at + "conv1", at + "bn1", stride).relu(), at + "conv2", at + "bn2")
+            x = (y + (x if stride == 1 else layer(x, at + "downsample.0", at + "downsample.1", 2))).relu()
+    return F.linear(x.mean((2, 3)), p["fc.weight"], p["fc.bias"]).numpy()
+
+
+def test_pretrained_logits_are_pytorchs():
+    """RESNET18_FOLDER names a copy of the weights, for a machine that is offline."""
+    import classify
+
+    folder = os.getenv("RESNET18_FOLDER")
+    weights = classify.load_weights(folder and Path(folder))
+    paths = classify.load_sample_images().filenames
+    images = np.stack([classify.prepare(classify.Image.open(path)) for path in paths])
+    logits = np.asarray(classify.resnet18(weights, images))
+    np.testing.assert_allclose(logits, torch_resnet18(weights, images), atol=1e-4, rtol=0)
+    daisy = 985
+    assert daisy in np.argsort(-logits[1])[:5]
+
+
+@cases("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
+def test_notebooks_run(path, tmp_path):
+    nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
+    notebook = nbformat.read(path, as_version=4)
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert any(cell.get("outputs") for cell in notebook.cells)
