@@ -8,20 +8,25 @@ import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-
 Kernels = Sequence[tuple[str, float]]  # Names and microseconds, in order of launch.
 
 
-def trace(run: Callable[[], Any], repeats: int) -> Kernels:
+def trace(runs: Sequence[Callable[[], Any]], repeats: int) -> list[Kernels]:
+    """The kernels of each function's repeats. They share a profile, since one is slow to start."""
+    import jax  # Not at the top, so that a worker can set XLA's flags first.
+
+    mark, one = jax.jit(jax.numpy.cos), jax.numpy.ones(())
+    mark(one)
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     options.enable_hlo_proto = False
     with tempfile.TemporaryDirectory() as folder:
         jax.profiler.start_trace(folder, profiler_options=options)
-        for _ in range(repeats):
-            result = run()
-        jax.block_until_ready(result)
+        for run in runs:
+            for _ in range(repeats):
+                result = run()
+            jax.block_until_ready(result)
+            mark(one).block_until_ready()
         jax.profiler.stop_trace()
         (path,) = glob.glob(f"{folder}/**/*.xplane.pb", recursive=True)
         events = [
@@ -32,7 +37,20 @@ def trace(run: Callable[[], Any], repeats: int) -> Kernels:
             if "Stream" in line.name
             for event in line.events
         ]
-    return [(name, time) for _, name, time in sorted(events)]
+    parts: list[list[tuple[str, float]]] = [[]]
+    for _, name, time in sorted(events):
+        if "cosine" in name:
+            parts.append([])
+        else:
+            parts[-1].append((name, time))
+    if len(parts) != len(runs) + 1:
+        raise RuntimeError(f"the profile has {len(parts) - 1} marks for {len(runs)} functions")
+    return list(parts[:-1])
+
+
+def sample(flat: Any) -> Any:
+    """Enough of a result to check it by."""
+    return flat[:: len(flat) // 50_000 | 1]
 
 
 def median(kernels: Kernels, repeats: int) -> float:

@@ -45,7 +45,7 @@ class ResNet50(nn.Module):
 
 def resnet50_on_flax(variables: Any, x: Array) -> tuple[Array, Any]:
     logits, updated = ResNet50(x.dtype).apply(variables, x, mutable=["batch_stats"])
-    return logits, updated["batch_stats"]  # type: ignore[return-value]
+    return logits, updated["batch_stats"]
 
 
 def resnet50_on_functions(variables: Any, x: Array) -> tuple[Array, Any]:

@@ -18,7 +18,11 @@ import numpy as np
 VARIANTS = {
     "jaxdnn": ("resnet50_on_functions", "bfloat16", ""),
     "flax": ("resnet50_on_flax", "bfloat16", ""),
-    "flax, captured": ("resnet50_on_flax", "bfloat16", "--xla_gpu_enable_command_buffer=+CONVOLUTION"),
+    "flax, captured": (
+        "resnet50_on_flax",
+        "bfloat16",
+        "--xla_gpu_enable_command_buffer=+CONVOLUTION",
+    ),
     "flax, float32": ("resnet50_on_flax", "float32", ""),  # The judge of the others' gradients.
 }
 
@@ -37,7 +41,10 @@ class Step:
 
         rng = np.random.default_rng(1)
         images = rng.standard_normal((batch, size, size, 3), np.float32)
-        self.data = jax.numpy.bfloat16(images).astype(dtype), jax.device_put(rng.integers(0, 1000, batch))
+        self.data = (
+            jax.numpy.bfloat16(images).astype(dtype),
+            jax.device_put(rng.integers(0, 1000, batch)),
+        )
         optimizer, variables = optax.sgd(1e-3, 0.9), jax.device_put(networks.random_variables())
         self.state = variables, optimizer.init(variables["params"])
 
@@ -46,7 +53,9 @@ class Step:
 
             def loss(params: Any) -> Any:
                 logits, stats = getattr(networks, network)(variables | {"params": params}, images)
-                losses = optax.softmax_cross_entropy_with_integer_labels(logits.astype("float32"), labels)
+                losses = optax.softmax_cross_entropy_with_integer_labels(
+                    logits.astype("float32"), labels
+                )
                 return losses.mean(), stats
 
             (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(variables["params"])
@@ -90,7 +99,7 @@ class Step:
     def profile(self) -> str:
         import device_time
 
-        return device_time.summary(device_time.trace(self.advance, 3), 3, most=20)
+        return device_time.summary(device_time.trace([self.advance], 3)[0], 3, most=20)
 
 
 _step: Step
@@ -112,12 +121,17 @@ def report(batch: int, workers: dict[str, Any], steps: int, profile: bool) -> No
     ms = {name: 1e3 * statistics.median(r[name] for r in rounds) for name in timed}
     best_plain = min(value for name, value in ms.items() if name != "jaxdnn")
     print(f"\nResNet-50, batch {batch}, on {firsts['jaxdnn']['card']}")
-    print(f"{'':16}{'ms':>7}{'speed':>7}{'temp GiB':>10}{'compile s':>11}{'loss':>8}  gradient error")
+    print(
+        f"{'':16}{'ms':>7}{'speed':>7}{'temp GiB':>10}{'compile s':>11}{'loss':>8}  gradient error"
+    )
     for name, first in firsts.items():
         exact = firsts.get("flax, float32", firsts["flax"])["gradient"]
         error = np.linalg.norm(first["gradient"] - exact) / np.linalg.norm(exact)
         speed = f"{ms[name]:7.2f}{best_plain / ms[name]:7.2f}" if name in ms else " " * 14
-        print(f"{name:16}{speed}{first['gib']:10.2f}{first['compile']:11.1f}{first['loss']:8.4f}  {error:.4f}")
+        print(
+            f"{name:16}{speed}{first['gib']:10.2f}{first['compile']:11.1f}"
+            f"{first['loss']:8.4f}  {error:.4f}"
+        )
     for name in ("jaxdnn", "flax") if profile else ():
         print(f"{name}, us (launches): {workers[name].apply(_call, ['profile'])}", flush=True)
 
@@ -133,7 +147,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         os.environ["JAXDNN_CACHE_DIR"] = cache
         workers = {
-            batch: {n: context.Pool(1) for n in VARIANTS if "float32" not in n or batch == min(args.batches)}
+            batch: {
+                n: context.Pool(1)
+                for n in VARIANTS
+                if "float32" not in n or batch == min(args.batches)
+            }
             for batch in args.batches
         }
         builds = [

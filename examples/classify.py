@@ -50,7 +50,9 @@ def resnet18(weights: Mapping[str, Any], x: Array) -> Array:
     def layer(x: Array, conv: str, norm: str, stride: int = 1, **fused: Any) -> Array:
         w = weights[f"{conv}.weight"]
         # float32 would otherwise use TF32 on a GPU, which is good to three digits.
-        x = jaxdnn.conv(x, w, stride=stride, padding=w.shape[-1] // 2, precision="highest", layout=FIRST)
+        x = jaxdnn.conv(
+            x, w, stride=stride, padding=w.shape[-1] // 2, precision="highest", layout=FIRST
+        )
         parts = ("weight", "bias", "running_mean", "running_var")
         scale, bias, *stats = (weights[f"{norm}.{part}"] for part in parts)
         return jaxdnn.batch_norm(x, scale, bias, stats, training=False, axis=1, **fused)[0]

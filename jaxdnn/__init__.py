@@ -5,9 +5,15 @@ from jaxdnn._core.settings import config
 from jaxdnn._ops.conv.api import conv, conv_transpose, dense
 from jaxdnn._ops.conv.kernels import convs_saveable
 from jaxdnn._ops.cross_entropy import softmax_cross_entropy
+from jaxdnn._ops.elementwise import clipped_relu, leaky_relu, relu, relu6, sigmoid, tanh
 from jaxdnn._ops.norm.api import RunningStats, batch_norm, group_norm
+from jaxdnn._ops.norm.layer_norm import layer_norm
+from jaxdnn._ops.norm.local_response import local_response_norm
 from jaxdnn._ops.pool.avg_pool import adaptive_avg_pool, avg_pool
 from jaxdnn._ops.pool.max_pool import adaptive_max_pool, max_pool
+from jaxdnn._ops.pool.max_unpool import max_unpool
+from jaxdnn._ops.pool.resize import resize
+from jaxdnn._ops.prelu import prelu
 from jaxdnn._ops.softmax import log_softmax, softmax
 from jaxdnn._tools.explain import explain
 
@@ -20,6 +26,7 @@ __all__ = [
     "adaptive_max_pool",
     "avg_pool",
     "batch_norm",
+    "clipped_relu",
     "config",
     "conv",
     "conv_transpose",
@@ -27,8 +34,18 @@ __all__ = [
     "dense",
     "explain",
     "group_norm",
+    "layer_norm",
+    "leaky_relu",
+    "local_response_norm",
     "log_softmax",
     "max_pool",
+    "max_unpool",
+    "prelu",
+    "relu",
+    "relu6",
+    "resize",
+    "sigmoid",
     "softmax",
     "softmax_cross_entropy",
+    "tanh",
 ]

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from support import normal
 
 import jaxdnn
+from support import normal
 
 SHAPES = [(8, 6, 6, 16), (3, 3, 16, 16), (16,), (16,)]
 
@@ -20,7 +20,9 @@ def block(x, w, scale, bias, implementation=None, axis_name=None):
     """Convolution, batch norm with a residual and ReLU, and max pool. It keeps x's shape."""
     h = jaxdnn.conv(x, w, padding=1)
     options = dict(residual=x, activation="relu", axis_name=axis_name)
-    h, _ = jaxdnn.batch_norm(h, scale, bias, training=True, **options, implementation=implementation)
+    h, _ = jaxdnn.batch_norm(
+        h, scale, bias, training=True, **options, implementation=implementation
+    )
     return jaxdnn.max_pool(h, (1, 2), stride=1, padding="same", implementation=implementation)
 
 
@@ -37,7 +39,9 @@ def plain_block(x, w, scale, bias, axis_name=None):
     average = lambda v: lax.pmean(v.mean((0, 1, 2), keepdims=True), axis_name or ())
     h = plain_conv(x, w)
     h = h - average(h)
-    h = jax.nn.relu(h / jnp.sqrt(average(h * h) + 1e-5) * channelwise(scale) + channelwise(bias) + x)
+    h = jax.nn.relu(
+        h / jnp.sqrt(average(h * h) + 1e-5) * channelwise(scale) + channelwise(bias) + x
+    )
     right = jnp.concatenate([h[:, :, 1:], h[:, :, -1:]], 2)
     return jnp.where(right > h, right, h)
 
@@ -47,9 +51,28 @@ def mixed(x, w, scale, bias):
     h = jaxdnn.conv(x, w, bias, padding=1, residual=x, activation="tanh")
     h = jaxdnn.conv(h, w[:, :, :1], scale, padding=1, groups=16, activation="silu")
     h = jaxdnn.group_norm(h, 4, scale, bias, activation="gelu")
-    h = jaxdnn.batch_norm(h, scale, None, (bias, 1 + scale**2), training=False, activation="silu")[0]
+    h = jaxdnn.batch_norm(h, scale, None, (bias, 1 + scale**2), training=False, activation="silu")[
+        0
+    ]
     h = jaxdnn.conv_transpose(h, w, padding=1, residual=jaxdnn.adaptive_avg_pool(h, (1, 1)))
     return jaxdnn.softmax(jaxdnn.dense(h, w[0, 0], bias))
+
+
+def others(x, w, scale, bias):
+    """The remaining ops. They have no twin in JAX, so kernels are compared with definitions."""
+    h = jaxdnn.prelu(jaxdnn.layer_norm(x, scale, bias, activation="silu"), w[0, 0, 0])
+    h, indices = jaxdnn.max_pool(jaxdnn.resize(h, (8, 8)), (2, 2), return_indices=True)
+    h = jaxdnn.avg_pool(jaxdnn.max_unpool(jaxdnn.tanh(h), indices, (8, 8)), (3, 3), stride=1)
+    h = jaxdnn.log_softmax(jaxdnn.local_response_norm(h, 3, alpha=0.5))
+    return h + jaxdnn.softmax_cross_entropy(h, (x[..., 0] > 0).astype(int))[..., None]
+
+
+def defined(f):
+    def run(*args):
+        with jaxdnn.config(implementation="xla"):
+            return f(*args)
+
+    return run
 
 
 def plain_mixed(x, w, scale, bias):
@@ -63,7 +86,23 @@ def plain_mixed(x, w, scale, bias):
     return jax.nn.softmax(h @ w[0, 0] + bias)
 
 
-LAYERS = {"block": (block, plain_block), "mixed": (mixed, plain_mixed)}
+def pointwise(x, w, scale, bias):
+    """`block` without its convolution, which XLA cannot partition under vmap."""
+    h, _ = jaxdnn.batch_norm(jaxdnn.dense(x, w[0, 0]), scale, bias, training=True)
+    return jaxdnn.max_pool(h, (2, 2))
+
+
+def plain_pointwise(x, w, scale, bias):
+    h = x @ w[0, 0]
+    h = (h - channelwise(h.mean((0, 1, 2)))) / channelwise(jnp.sqrt(h.var((0, 1, 2)) + 1e-5))
+    return (h * channelwise(scale) + channelwise(bias)).reshape(-1, 3, 2, 3, 2, 16).max((2, 4))
+
+
+LAYERS = {
+    "block": (block, plain_block),
+    "mixed": (mixed, plain_mixed),
+    "others": (others, defined(others)),
+}
 EVERY = (0, 1, 2, 3)
 
 

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+
 from support import TOLERANCES, assert_close, both_ways, normal
 
 torch = pytest.importorskip("torch")

@@ -14,8 +14,11 @@ LAYOUTS = ["channels_last", "channels_first"]
 TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3, "float16": 1e-3, "float64": 1e-12}
 
 _ON_CPU = {"batch_norm", "group_norm", "max_pool", "adaptive_max_pool"}
-_ON_CUDNN = {"conv", "conv_transpose", "dense", "batch_norm", "softmax", "log_softmax"}
-_NOT_NATIVE = {"softmax", "log_softmax", "softmax_cross_entropy", "avg_pool", "adaptive_avg_pool"}
+_ON_CUDNN = {
+    *("conv", "batch_norm", "local_response_norm", "max_pool", "avg_pool"),
+    *("softmax", "activation"),
+}
+_NOT_NATIVE = {"local_response_norm"}
 
 
 def implementations(op):

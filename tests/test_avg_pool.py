@@ -1,8 +1,8 @@
 import numpy as np
-from reference import F, check, in_layout, through_first
-from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal
 
 import jaxdnn
+from reference import F, check, in_layout, through_first
+from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal
 
 each = each_implementation("avg_pool")
 each_but_cudnn = each_implementation("avg_pool", without=["cudnn"])
@@ -10,7 +10,9 @@ each_adaptive = each_implementation("adaptive_avg_pool")
 
 
 def check_pool(implementation, shape, window, dtype="float32", layout=LAYOUTS[0], **options):
-    ours = lambda x: jaxdnn.avg_pool(x, window, layout=layout, implementation=implementation, **options)
+    ours = lambda x: jaxdnn.avg_pool(
+        x, window, layout=layout, implementation=implementation, **options
+    )
     theirs = lambda x: getattr(F, f"avg_pool{len(window)}d")(x, window, **options)
     check(ours, through_first(layout, theirs), in_layout(layout, normal(*shape, dtype=dtype)))
 
@@ -64,10 +66,17 @@ def test_infinity_stays_in_its_windows(implementation):
 @cases("dtype", ["float32", "bfloat16"])
 @cases(
     "shape, size",
-    [((2, 8, 10), (4,)), ((2, 3, 7, 8), (9, 2)), ((1, 8, 4, 6, 7), (2, 1, 3)), ((2, 16, 7, 7), (1, 1))],
+    [
+        ((2, 8, 10), (4,)),
+        ((2, 3, 7, 8), (9, 2)),
+        ((1, 8, 4, 6, 7), (2, 1, 3)),
+        ((2, 16, 7, 7), (1, 1)),
+    ],
     ids=str,
 )
 def test_adaptive(implementation, dtype, shape, size):
-    ours = lambda x: jaxdnn.adaptive_avg_pool(x, size, layout=LAYOUTS[1], implementation=implementation)
+    ours = lambda x: jaxdnn.adaptive_avg_pool(
+        x, size, layout=LAYOUTS[1], implementation=implementation
+    )
     theirs = lambda x: getattr(F, f"adaptive_avg_pool{len(size)}d")(x, size)
     check(ours, theirs, normal(*shape, dtype=dtype))

@@ -1,10 +1,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from reference import ACTIVATIONS, F, check, tensor
-from support import DTYPES, assert_close, cases, each_implementation, normal, wide, with_gradients
 
 import jaxdnn
+from reference import ACTIVATIONS, F, check, tensor
+from support import DTYPES, assert_close, cases, each_implementation, normal, wide, with_gradients
 
 each = each_implementation("batch_norm")
 each_but_cudnn = each_implementation("batch_norm", without=["cudnn"])
@@ -81,7 +81,9 @@ def test_running_statistics_are_pytorchs(implementation):
     want = tensor(mean), tensor(var)
     y = F.batch_norm(tensor(x), *want, training=True, momentum=0.25)
     options = dict(training=True, axis=1, implementation=implementation)
-    step = jax.jit(lambda rate: jaxdnn.batch_norm(x, stats=[mean, var], update_rate=rate, **options))
+    step = jax.jit(
+        lambda rate: jaxdnn.batch_norm(x, stats=[mean, var], update_rate=rate, **options)
+    )
     got, stats = step(0.25)
     assert type(stats) is list
     assert_close((got, stats), (y, list(want)))
@@ -94,7 +96,9 @@ def test_statistics_are_wide_and_pass_no_gradient():
     old = jaxdnn.RunningStats(*normal(2, 8, dtype="bfloat16") ** 2)
     for training in (True, False):
         stats = jaxdnn.batch_norm(x, stats=old, training=training)[1]
-        assert type(stats) is jaxdnn.RunningStats and stats.mean.dtype == stats.var.dtype == "float32"
+        assert (
+            type(stats) is jaxdnn.RunningStats and stats.mean.dtype == stats.var.dtype == "float32"
+        )
     assert_close(stats, old, 0)
     total = lambda x, old: sum(jaxdnn.batch_norm(x, stats=old, training=True)[1]).sum()
     assert not any(g.any() for g in jax.tree.leaves(jax.grad(total, (0, 1))(x, old)))

@@ -8,10 +8,10 @@ from functools import partial
 
 import jax
 import pytest
-from layers import block, grad, inputs, scan
-from support import cases, normal, targets, with_gradients
 
 import jaxdnn
+from layers import block, grad, inputs, scan
+from support import cases, normal, targets, with_gradients
 
 on_gpu = partial(targets, platform="cuda")
 CONVS = {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}
@@ -108,14 +108,18 @@ def test_settings_are_local_to_a_thread():
     assert "norm" in found[0]
 
 
-@cases("value, output", [("xla", "xla"), ("fast", "JAXDNN_IMPLEMENTATION: implementation is 'fast'")])
+@cases(
+    "value, output", [("xla", "xla"), ("fast", "JAXDNN_IMPLEMENTATION: implementation is 'fast'")]
+)
 def test_the_environment_gives_the_defaults(value, output, tmp_path):
     code = (
         "import jaxdnn, numpy;"
         "print(jaxdnn.explain(jaxdnn.max_pool, numpy.ones((4, 4)), (2,)).rows[0].implementation)"
     )
     env = os.environ | {"JAXDNN_IMPLEMENTATION": value, "JAX_PLATFORMS": "cpu"}
-    run = subprocess.run([sys.executable, "-c", code], env=env, cwd=tmp_path, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-c", code], env=env, cwd=tmp_path, capture_output=True, text=True
+    )
     assert output in (run.stdout or run.stderr)
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
-from reference import ACTIVATIONS, F, check, in_layout, through_first, torch
-from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal, wide
 
 import jaxdnn
+from reference import ACTIVATIONS, F, check, in_layout, through_first, torch
+from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal, wide
 
 each = each_implementation("conv")
 drawn = lambda count: settings(
@@ -83,7 +83,9 @@ def geometries(draw, transposed=False, depthwise=False):
     if transposed:
         extras = [draw(st.integers(0, max(s, d) - 1)) for s, d in zip(stride, dilation)]
         options["output_padding"] = extras
-        assume(all((n - 1) * s + r >= sum(p) for n, s, r, p in zip(sizes, stride, reaches, padding)))
+        assume(
+            all((n - 1) * s + r >= sum(p) for n, s, r, p in zip(sizes, stride, reaches, padding))
+        )
     else:
         sizes = [max(n, r + 1 - sum(p)) for n, r, p in zip(sizes, reaches, padding)]
     channels = groups * (outputs if transposed else inputs)
@@ -267,7 +269,9 @@ def test_activations_given_as_functions():
 @pytest.mark.gpu
 def test_tf32_only_where_jax_allows_it():
     x, w = normal(8, 16, 16, 64), normal(3, 3, 64, 64)
-    want = through_first(LAYOUTS[0], torch_conv)(torch.tensor(x).double(), torch.tensor(w).double().permute(3, 2, 0, 1))
+    want = through_first(LAYOUTS[0], torch_conv)(
+        torch.tensor(x).double(), torch.tensor(w).double().permute(3, 2, 0, 1)
+    )
     error = lambda y: np.linalg.norm(y - want.numpy()) / np.linalg.norm(want)
     assert error(np.asarray(jaxdnn.conv(x, w, implementation="cudnn"))) < 1e-5
     with jax.default_matmul_precision("default"), jaxdnn.config(autotune=False):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+
 from support import cases
 
 pytestmark = pytest.mark.slow
@@ -13,7 +14,9 @@ ROOT = Path(__file__).parents[1]
 
 
 def run(*args, cwd):
-    done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], cwd=cwd, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -44,7 +47,9 @@ def torch_resnet18(weights, x):
         for index in range(2):
             at, stride = f"layer{stage}.{index}.", 2 if stage > 1 and index == 0 else 1
             y = layer(layer(x, at + "conv1", at + "bn1", stride).relu(), at + "conv2", at + "bn2")
-            x = (y + (x if stride == 1 else layer(x, at + "downsample.0", at + "downsample.1", 2))).relu()
+            x = (
+                y + (x if stride == 1 else layer(x, at + "downsample.0", at + "downsample.1", 2))
+            ).relu()
     return F.linear(x.mean((2, 3)), p["fc.weight"], p["fc.bias"]).numpy()
 
 

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from support import assert_close, normal
 
 import jaxdnn
 from jaxdnn._core.derivatives import Backward
 from jaxdnn._core.kernel import Kernel
+from support import assert_close, normal
 
 CPU = ("cpu", "native")
 
@@ -93,5 +93,5 @@ def test_a_malformed_call_is_an_error():
         return site.run("max_pool", a, dict(y=a.x), window=[1] * 3)
 
     kernel = Kernel("broken", lambda _, a: dict(y=a.x), {CPU: native}, batched="x y")
-    with pytest.raises(Exception, match="jaxdnn_max_pool: . has 2 axes, not 5"):
+    with pytest.raises(Exception, match=r"jaxdnn_max_pool: . has 2 axes, not 5"):
         np.asarray(kernel(None, None, dict(x=normal(2, 3))).y)

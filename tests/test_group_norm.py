@@ -1,8 +1,8 @@
 import numpy as np
-from reference import F, check, through_first
-from support import DTYPES, assert_close, cases, each_implementation, normal, wide
 
 import jaxdnn
+from reference import F, check, through_first
+from support import DTYPES, assert_close, cases, each_implementation, normal, wide
 
 each = each_implementation("group_norm")
 
@@ -27,7 +27,13 @@ def test_types(implementation, dtype, activation):
 @each
 @cases(
     "shape, groups",
-    [((2, 3000, 32), 32), ((2, 50, 50, 64), 1), ((300, 3, 35), 5), ((2, 3, 4, 5, 6), 2), ((4, 2048), 2)],
+    [
+        ((2, 3000, 32), 32),
+        ((2, 50, 50, 64), 1),
+        ((300, 3, 35), 5),
+        ((2, 3, 4, 5, 6), 2),
+        ((4, 2048), 2),
+    ],
     ids=str,
 )
 def test_shapes(implementation, shape, groups):
@@ -58,7 +64,9 @@ def test_large_means_and_constants(implementation):
     x[1, ..., :4] = 1e15
     y = jaxdnn.group_norm(x, 3, None, np.full(12, 0.5), implementation=implementation)
     split = x.astype("float64").reshape(2, 900, 3, 4)
-    want = (split - split.mean((1, 3), keepdims=True)) / (split.var((1, 3), keepdims=True) + 1e-5) ** 0.5
+    want = (split - split.mean((1, 3), keepdims=True)) / (
+        split.var((1, 3), keepdims=True) + 1e-5
+    ) ** 0.5
     assert (y[1, ..., :4] == 0.5).all()
     assert_close(y, want.reshape(x.shape) + 0.5, 1e-3)  # x itself is spaced 1e-3 apart.
 

@@ -1,16 +1,18 @@
 import jax
 import numpy as np
-from reference import F, check, in_layout, tensor, through_first
-from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal
 
 import jaxdnn
+from reference import F, check, in_layout, tensor, through_first
+from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal
 
 each = each_implementation("max_pool")
 each_but_cudnn = each_implementation("max_pool", without=["cudnn"])
 
 
 def check_pool(implementation, shape, window, dtype="float32", layout=LAYOUTS[0], **options):
-    ours = lambda x: jaxdnn.max_pool(x, window, layout=layout, implementation=implementation, **options)
+    ours = lambda x: jaxdnn.max_pool(
+        x, window, layout=layout, implementation=implementation, **options
+    )
     theirs = lambda x: getattr(F, f"max_pool{len(window)}d")(x, window, **options)
     check(ours, through_first(layout, theirs), in_layout(layout, normal(*shape, dtype=dtype)))
 
@@ -19,7 +21,9 @@ def check_pool(implementation, shape, window, dtype="float32", layout=LAYOUTS[0]
 @cases("dtype", DTYPES)
 @cases("window, stride, padding", [(3, 2, 1), (2, 2, 0), (5, 1, 2)])
 def test_types(implementation, dtype, window, stride, padding):
-    check_pool(implementation, (3, 16, 13, 10), (window,) * 2, dtype, stride=stride, padding=padding)
+    check_pool(
+        implementation, (3, 16, 13, 10), (window,) * 2, dtype, stride=stride, padding=padding
+    )
 
 
 @each_but_cudnn

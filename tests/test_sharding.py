@@ -9,10 +9,21 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from layers import LAYERS, block, grad, inputs, jvp, per_sample, plain_block, scan
-from support import assert_close, cases
 
 import jaxdnn
+from layers import (
+    LAYERS,
+    block,
+    grad,
+    inputs,
+    jvp,
+    per_sample,
+    plain_block,
+    plain_pointwise,
+    pointwise,
+    scan,
+)
+from support import assert_close, cases
 
 kinds = cases("kind", [AxisType.Auto, AxisType.Explicit])
 TOLERANCE = 1e-4
@@ -35,27 +46,31 @@ def place(mesh, args, *specs):
 
 def check(transform, args, layer="block", gathers=False):
     """Checks the numbers, that kernels stay native, and that no batch changes device."""
-    ours, plain = LAYERS[layer]
+    ours, plain = (LAYERS | {"pointwise": (pointwise, plain_pointwise)})[layer]
     compiled = jax.jit(transform(ours)).lower(*args).compile()
     with jax.set_mesh(None):
         want = jax.jit(transform(plain))(*map(np.asarray, args))
     assert_close(compiled(*args), want, TOLERANCE)
     if not gathers:
-        assert 'custom_call_target="jaxdnn_norm' in compiled.as_text()
+        assert 'custom_call_target="jaxdnn_' in compiled.as_text()
         assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
 
 
 @kinds
-@cases("transform", [grad, lambda f: jvp(grad(f)), lambda f: grad(scan(f)), lambda f: grad(per_sample(f))])
+@cases(
+    "transform",
+    [grad, lambda f: jvp(grad(f)), lambda f: grad(scan(f)), lambda f: grad(per_sample(f))],
+)
 def test_sharded_batch(kind, transform):
     with jax.set_mesh(mesh := make_mesh(kind)):
         check(transform, place(mesh, inputs(), P("data")))
 
 
 @kinds
-def test_sharded_batch_of_the_other_ops(kind):
+@cases("layer", ["mixed", "others"])
+def test_sharded_batch_of_the_other_ops(kind, layer):
     with jax.set_mesh(mesh := make_mesh(kind)):
-        check(grad, place(mesh, inputs(), P("data")), "mixed")
+        check(grad, place(mesh, inputs(), P("data")), layer)
 
 
 @kinds
@@ -70,13 +85,21 @@ def test_vmap_of_a_sharded_batch(kind, spec):
     mapped = (0, None, None, None)
     with jax.set_mesh(mesh := make_mesh(kind)):
         args = place(mesh, inputs(mapped), spec)
-        check(lambda f: grad(jax.vmap(f, mapped)), args)
-        check(lambda f: jax.vmap(grad(f), mapped), args)
+        check(lambda f: grad(jax.vmap(f, mapped)), args, "pointwise")
+        check(lambda f: jax.vmap(grad(f), mapped), args, "pointwise")
 
 
 @kinds
 @cases("layer", LAYERS)
-@cases("specs", [(P("data"), P(None, None, None, "model")), (P("data", "model"),), (P(None, None, None, "model"),)], ids=str)
+@cases(
+    "specs",
+    [
+        (P("data"), P(None, None, None, "model")),
+        (P("data", "model"),),
+        (P(None, None, None, "model"),),
+    ],
+    ids=str,
+)
 def test_other_shardings_are_right(kind, layer, specs):
     with jax.set_mesh(mesh := make_mesh(kind, (2, 2))):
         check(grad, place(mesh, inputs(), *specs), layer, gathers=True)
@@ -98,7 +121,9 @@ def test_shard_map(kind, check_vma, shape, manual, axis_name):
     over = partial(jax.shard_map, **specs, axis_names=manual, check_vma=check_vma)
     with jax.set_mesh(mesh := make_mesh(kind, shape)):
         args = place(mesh, inputs(), P("data"))
-        ours, plain = (jax.jit(grad(over(partial(f, axis_name=axis_name)))) for f in LAYERS["block"])
+        ours, plain = (
+            jax.jit(grad(over(partial(f, axis_name=axis_name)))) for f in LAYERS["block"]
+        )
         assert_close(ours(*args), plain(*args), TOLERANCE)
         text = ours.lower(*args).compile().as_text()
         with jaxdnn.config(implementation="xla"):

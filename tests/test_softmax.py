@@ -1,9 +1,9 @@
 import jax
 import numpy as np
-from reference import F, check, torch
-from support import DTYPES, TOLERANCES, assert_close, cases, each_implementation, normal
 
 import jaxdnn
+from reference import F, check, torch
+from support import DTYPES, TOLERANCES, assert_close, cases, each_implementation, normal
 
 each = each_implementation("softmax")
 each_but_cudnn = each_implementation("softmax", without=["cudnn"])
@@ -79,7 +79,9 @@ def test_cross_entropy(implementation, dtype, shape, smoothing):
     labels = np.random.default_rng(0).integers(0, shape[1], shape[:1] + shape[2:])
     labels[1] = -100
     options = dict(label_smoothing=smoothing, ignore_index=-100)
-    ours = lambda x: jaxdnn.softmax_cross_entropy(x, labels, axis=1, **options, implementation=implementation)
+    ours = lambda x: jaxdnn.softmax_cross_entropy(
+        x, labels, axis=1, **options, implementation=implementation
+    )
     theirs = lambda x: F.cross_entropy(x, torch.tensor(labels), reduction="none", **options)
     y = check(ours, theirs, normal(*shape, dtype=dtype, scale=3))
     assert y.dtype == ("float64" if dtype == "float64" else "float32")
@@ -88,7 +90,9 @@ def test_cross_entropy(implementation, dtype, shape, smoothing):
 @each_loss
 def test_cross_entropy_of_odd_labels_and_logits(implementation):
     x = np.float32([[1, 2, 3]] * 3 + [[1e6, 1e6, -np.inf]])
-    f = lambda x, labels: jaxdnn.softmax_cross_entropy(x, labels, ignore_index=255, implementation=implementation)
+    f = lambda x, labels: jaxdnn.softmax_cross_entropy(
+        x, labels, ignore_index=255, implementation=implementation
+    )
     want = np.array([np.nan, np.nan, 0, np.log(2)])
     assert_close(f(x, np.int32([3, -1, 255, 0])), want)
     assert_close(f(x, np.uint8([3, 254, 255, 0])), want)

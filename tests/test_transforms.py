@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from layers import EVERY, LAYERS, block, grad, inputs, jvp, loss, per_sample, plain_block, scan
-from support import assert_close, cases, normal, targets
 
 import jaxdnn
+from layers import EVERY, LAYERS, block, grad, inputs, jvp, loss, per_sample, plain_block, scan
+from support import assert_close, cases, normal, targets
 
 FORWARD = {"norm", "max_pool"}
 BOTH = FORWARD | {"norm_grad", "max_pool_grad"}
@@ -74,10 +74,25 @@ def test_eager_calls_compile_once():
         jax.monitoring.unregister_event_duration_listener(listener)
 
 
+@cases("layer", LAYERS)
+def test_second_derivatives_match_finite_differences(layer):
+    with jax.enable_x64():
+        args = [a.astype("float64") for a in inputs(batch=2)]
+        first = jax.jit(grad(LAYERS[layer][0]))
+        moved = lambda step: first(*(a + step * np.cos(a) for a in args))
+        want = jax.tree.map(lambda a, b: (a - b) / 2e-7, moved(1e-7), moved(-1e-7))
+        assert_close(jax.jit(jvp(first))(*args), want, 1e-5)
+
+
 SUBSETS = [m for m in itertools.product([1, None], *[[0, None]] * 3) if set(m) != {None}]
 
 
-@cases("layer, mapped", [("block", m) for m in SUBSETS] + [("mixed", m) for m in SUBSETS[::7] + SUBSETS[11:12]], ids=str)
+@cases(
+    "layer, mapped",
+    [("block", m) for m in SUBSETS]
+    + list(itertools.product(["mixed", "others"], SUBSETS[::7] + SUBSETS[11:12])),
+    ids=str,
+)
 def test_vmap(layer, mapped):
     both = lambda f: lambda *a: (jax.vmap(grad(f), mapped)(*a), grad(jax.vmap(f, mapped))(*a))
     check(both, layer, inputs(mapped, size=3))

@@ -105,9 +105,8 @@ struct Activation {
           return g * s * (1 + z * (1 - s));
         });
       case kHardSwish:
-        return each([](A z, A g) {
-          return g * (HardSigmoid(z) + (z > -3 && z < 3 ? z * A(1.0 / 6) : 0));
-        });
+        return each(
+            [](A z, A g) { return g * (HardSigmoid(z) + (z > -3 && z < 3 ? z * A(1.0 / 6) : 0)); });
       case kGelu:
         return each([](A z, A g) {
           return g * (NormalCdf(z) + z * A(0.3989422804014327) * Exp(A(-0.5) * z * z));

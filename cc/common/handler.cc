@@ -120,7 +120,9 @@ std::shared_ptr<ffi::Ffi> MakeHandler(Stage stage, Role role) {
         Call call;
         call.stream = stream;
         // XLA refuses to promise more alignment than this.
-        call.allocate = [&](int64_t bytes) { return scratch.Allocate(bytes, 16).value_or(nullptr); };
+        call.allocate = [&](int64_t bytes) {
+          return scratch.Allocate(bytes, 16).value_or(nullptr);
+        };
         return Run(stage, std::move(call), args, rets, attributes);
       });
 }

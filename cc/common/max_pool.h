@@ -37,8 +37,9 @@ struct MaxPoolProblem {
   // Calls f(position, code) for each input that an output reads, in order.
   template <typename Winner, typename F>
   JAXDNN_SHARED void ForEachTap(int od, int oh, int ow, F f) const {
-    window.ForEachTap<int>(
-        od, oh, ow, [&](int position, int tap) { f(position, sizeof(Winner) == 1 ? tap : position); });
+    window.ForEachTap<int>(od, oh, ow, [&](int position, int tap) {
+      f(position, sizeof(Winner) == 1 ? tap : position);
+    });
   }
 
   // Calls f(position, code) for each output that reads an input, with the code that its winner
@@ -46,8 +47,9 @@ struct MaxPoolProblem {
   template <typename Winner, typename F>
   JAXDNN_SHARED void ForEachReader(int id, int ih, int iw, F f) const {
     const int own = window.InputAt(0, id, ih, iw);
-    window.ForEachReader(
-        id, ih, iw, [&](int64_t position, int tap) { f(position, sizeof(Winner) == 1 ? tap : own); });
+    window.ForEachReader(id, ih, iw, [&](int64_t position, int tap) {
+      f(position, sizeof(Winner) == 1 ? tap : own);
+    });
   }
 };
 

@@ -48,8 +48,8 @@ struct NormProblem {
     if (call.Has("mask")) {
       Require(activation.kind == Activation::kRelu && channels % (4 * kMaskBits<T>) == 0,
               "a mask needs ReLU, and rows of a multiple of 64 bytes");
-      mask = call.Data<uint8_t>("mask", DType::kU8,
-                                {input.shape[0], rows, channels / kMaskBits<T>});
+      mask =
+          call.Data<uint8_t>("mask", DType::kU8, {input.shape[0], rows, channels / kMaskBits<T>});
     }
   }
 

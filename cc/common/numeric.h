@@ -50,7 +50,8 @@ JAXDNN_SHARED double Reciprocal(double x) { return 1 / x; }
 // bound by memory.
 JAXDNN_SHARED float Exp(float x) {
 #ifdef __CUDA_ARCH__
-  return __expf(x);
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950408889634f));
+  return x;
 #else
   return std::exp(x);
 #endif
@@ -58,7 +59,8 @@ JAXDNN_SHARED float Exp(float x) {
 
 JAXDNN_SHARED float Reciprocal(float x) {
 #ifdef __CUDA_ARCH__
-  return __fdividef(1.0f, x);
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
 #else
   return 1 / x;
 #endif

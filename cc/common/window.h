@@ -24,9 +24,7 @@ struct Axis {
 
   JAXDNN_SHARED bool Contains(int i) const { return unsigned(i) < unsigned(in); }
 
-  JAXDNN_SHARED int Start(int o) const {
-    return window ? o * stride - low : int64_t{o} * in / out;
-  }
+  JAXDNN_SHARED int Start(int o) const { return window ? o * stride - low : int64_t{o} * in / out; }
 
   // The taps of output o that lie inside the input.
   JAXDNN_SHARED Range Taps(int o) const {
@@ -70,8 +68,9 @@ struct Window {
         Require(extent < kLongestAxis, "a spatial axis must be shorter than 2^30");
       }
       auto narrow = [](int64_t value) { return static_cast<int>(value); };
-      *axes[i] = {narrow(in[i + 1]),   narrow(out[i + 1]), narrow(window[i]),  narrow(stride[i]),
-                  narrow(dilation[i]), narrow(low[i]),     Divisor(stride[i]), Divisor(dilation[i])};
+      *axes[i] = {narrow(in[i + 1]),  narrow(out[i + 1]),  narrow(window[i]),
+                  narrow(stride[i]),  narrow(dilation[i]), narrow(low[i]),
+                  Divisor(stride[i]), Divisor(dilation[i])};
     }
   }
 

@@ -42,7 +42,8 @@ void Forward(const MaxPoolProblem& p) {
       first = false;
     });
     for (int64_t c = 0; c < channels; ++c) static_cast<T*>(p.y)[at * channels + c] = T(best[c]);
-    if (p.winner) std::copy_n(codes.begin(), channels, static_cast<Winner*>(p.winner) + at * channels);
+    if (p.winner)
+      std::copy_n(codes.begin(), channels, static_cast<Winner*>(p.winner) + at * channels);
   });
 }
 

@@ -160,7 +160,8 @@ void ActivateGrad(const Call& call) {
                            call.Optional<T>("dx", dy.type, dy.shape),
                            call.Optional<Wide<T>>("sums", Widen(dy.type), {channels})};
     if (!sums) {
-      Launch(call, ActivateGradKernel<T, V>, {dim3(CeilDiv(size, kThreads * V)), kThreads}, p, size);
+      Launch(call, ActivateGradKernel<T, V>, {dim3(CeilDiv(size, kThreads * V)), kThreads}, p,
+             size);
     } else if (channels > 0) {
       const ColumnPlan plan = PlanColumns(call, {call.groups, rows, channels, 1, dy.type, V,
                                                  2 + call.Has("dx"), 2, kRing, true, false});

@@ -50,7 +50,8 @@ struct Layout {
 };
 
 template <typename T, typename S, bool kScatter>
-__global__ void __launch_bounds__(kDepthwiseThreads, sizeof(T) == 2 && S::kTaps == 3 ? 3 : 2)
+__global__ void __launch_bounds__(kDepthwiseThreads,
+                                  sizeof(T) == 2 && S::kTaps == 3 && S::kStride == 2 ? 3 : 2)
     DepthwiseKernel(const __grid_constant__ ConvProblem p, const Indexer<5> indexer, int slab,
                     bool transposed) {
   using A = Wide<T>;
@@ -61,7 +62,8 @@ __global__ void __launch_bounds__(kDepthwiseThreads, sizeof(T) == 2 && S::kTaps 
   const int channels = p.inputs, c = (point[4] * slab + point[0]) * kQuad;
   if (c >= channels) return;
   const Axis& w = p.window.w;
-  const Rows depth = {p.window.d, point[3], transposed}, height = {p.window.h, point[1], transposed};
+  const Rows depth = {p.window.d, point[3], transposed},
+             height = {p.window.h, point[1], transposed};
   const int sources = transposed ? w.out : w.in, results = transposed ? w.in : w.out;
   const int spacing = S::Spacing(w);
   // Scattered strips start at even positions of the padded row.
@@ -169,7 +171,8 @@ void Run(const Call& call, bool transposed) {
       int64_t strips = S::Count(w, results(w));
       if constexpr (S::kStride != 1) {
         if (transposed) kernel = DepthwiseKernel<T, S, true>;
-        if (transposed && S::kStride == 2) strips = CeilDiv(w.in + w.low, Layout<S, true>::kResults);
+        if (transposed && S::kStride == 2)
+          strips = CeilDiv(w.in + w.low, Layout<S, true>::kResults);
       }
       // A block holds a slab of channels of neighbouring rows, which share their sources in L1.
       const int64_t quads = p.inputs / kQuad, slab = PartSize(quads, h.window > 1 ? 40 : 256);

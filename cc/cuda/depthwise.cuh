@@ -71,6 +71,8 @@ void DispatchDepthwise(const Call& call, const ConvProblem& p, F f) {
 }
 
 // Cuts `count` into the fewest equal parts of at most `most`, and returns their size.
-inline int64_t PartSize(int64_t count, int64_t most) { return CeilDiv(count, CeilDiv(count, most)); }
+inline int64_t PartSize(int64_t count, int64_t most) {
+  return CeilDiv(count, CeilDiv(count, most));
+}
 
 }  // namespace jaxdnn::cuda

@@ -12,7 +12,7 @@ namespace {
 struct Shares {
   Divisor slab, pieces;  // In a block.
   int lanes;
-  int chunks, all_pieces;       // In a row of the window, and in all of it.
+  int chunks, all_pieces;        // In a row of the window, and in all of it.
   Divisor rows, strips, planes;  // The digits of a strip's number.
   int all_strips, strips_per_block;
 };
@@ -69,7 +69,8 @@ __global__ void __launch_bounds__(kDepthwiseThreads, sizeof(T) == 2 && S::kTaps 
     __syncthreads();
     if (active && lane == 0 && chunk + k < w.window) {
       for (int other = 1; other < shares.lanes; ++other) {
-        Each<kQuad>([&](int i) { sums[k][i] += table[other * lane_size + threadIdx.x * kQuad + i]; });
+        Each<kQuad>(
+            [&](int i) { sums[k][i] += table[other * lane_size + threadIdx.x * kQuad + i]; });
       }
       Store(partial + k * channels + c, sums[k]);
     }
@@ -118,8 +119,8 @@ void Run(const Call& call, const ConvProblem& p) {
                          strips_per_block};
   A* partials = static_cast<A*>(call.workspace);
   const int threads = CeilDiv(slab * pieces * lanes, 32) * 32;
-  Launch(call, DepthwiseDwKernel<T, S>, {blocks, dim3(threads), threads * kQuad * int{sizeof(A)}}, p,
-         shares, partials);
+  Launch(call, DepthwiseDwKernel<T, S>, {blocks, dim3(threads), threads * kQuad * int{sizeof(A)}},
+         p, shares, partials);
   Launch(call, AddPartialsKernel<T>, {dim3(CeilDiv(size, 32)), 1024, 1024 * sizeof(A)}, partials,
          blocks.z, size, static_cast<T*>(p.w));
 }

@@ -12,7 +12,8 @@ namespace {
 constexpr int kThreads = 256;
 
 // The running maximum of a vector of channels, and who holds it.
-template <typename T, int V, typename Winner, bool kPaired = sizeof(T) * sizeof(Winner) == 2 && V == 8>
+template <typename T, int V, typename Winner,
+          bool kPaired = sizeof(T) * sizeof(Winner) == 2 && V == 8>
 struct Contest {
   Wide<T> best[V];
   int codes[V];
@@ -81,7 +82,8 @@ __global__ void __launch_bounds__(kThreads)
     contest = Contest<T, V, Winner>(Max(-h0, 0) * kSide + Max(-w0, 0));
     Pack<T, V> taps[kSide * kSide];
     Each<kSide * kSide>([&](int k) {
-      taps[k] = load(Clamp(h0 + k / kSide, 0, h.in - 1) * w.in + Clamp(w0 + k % kSide, 0, w.in - 1));
+      taps[k] =
+          load(Clamp(h0 + k / kSide, 0, h.in - 1) * w.in + Clamp(w0 + k % kSide, 0, w.in - 1));
     });
     Each<kSide * kSide>([&](int k) {
       contest.Enter(taps[k], k, h.Contains(h0 + k / kSide) && w.Contains(w0 + k % kSide));

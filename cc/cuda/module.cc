@@ -70,21 +70,36 @@ NB_MODULE(_cuda, module) {
   targets.Add<cuda::Activate>("jaxdnn_activate");
   targets.Add<cuda::ActivateGrad>("jaxdnn_activate_grad");
   targets.Add<cuda::Conv>("jaxdnn_conv");
-  targets.Add<cuda::ConvDx>("jaxdnn_conv_dx");
   targets.Add<cuda::ConvDw>("jaxdnn_conv_dw");
+  targets.Add<cuda::ConvDx>("jaxdnn_conv_dx");
+  targets.Add<cuda::CrossEntropy>("jaxdnn_cross_entropy");
+  targets.Add<cuda::CrossEntropyGrad>("jaxdnn_cross_entropy_grad");
   targets.Add<cuda::Depthwise>("jaxdnn_depthwise");
-  targets.Add<cuda::DepthwiseDx>("jaxdnn_depthwise_dx");
   targets.Add<cuda::DepthwiseDw>("jaxdnn_depthwise_dw");
+  targets.Add<cuda::DepthwiseDx>("jaxdnn_depthwise_dx");
+  targets.Add<cuda::LayerNorm>("jaxdnn_layer_norm");
+  targets.Add<cuda::LayerNormGrad>("jaxdnn_layer_norm_grad");
   targets.Add<cuda::MaxPool>("jaxdnn_max_pool");
   targets.Add<cuda::MaxPoolGrad>("jaxdnn_max_pool_grad");
+  targets.Add<cuda::MaxUnpool>("jaxdnn_max_unpool");
+  targets.Add<cuda::MaxUnpoolGrad>("jaxdnn_max_unpool_grad");
   targets.Add<cuda::Norm>("jaxdnn_norm");
   targets.Add<cuda::NormGrad>("jaxdnn_norm_grad");
+  targets.Add<cuda::Resample>("jaxdnn_resample");
+  targets.Add<cuda::Softmax>("jaxdnn_softmax");
+  targets.Add<cuda::SoftmaxGrad>("jaxdnn_softmax_grad");
 
   AddGraph<cudnn::kConv>(targets);
   AddGraph<cudnn::kConvDx>(targets);
   AddGraph<cudnn::kConvDw>(targets);
   AddGraph<cudnn::kBatchNorm>(targets);
   AddGraph<cudnn::kBatchNormGrad>(targets);
+  AddLegacy<cudnn::Activate>(targets, "jaxdnn_cudnn_activate");
+  AddLegacy<cudnn::ActivateGrad>(targets, "jaxdnn_cudnn_activate_grad");
+  AddLegacy<cudnn::Lrn>(targets, "jaxdnn_cudnn_lrn");
+  AddLegacy<cudnn::LrnGrad>(targets, "jaxdnn_cudnn_lrn_grad");
+  AddLegacy<cudnn::Pool>(targets, "jaxdnn_cudnn_pool");
+  AddLegacy<cudnn::PoolGrad>(targets, "jaxdnn_cudnn_pool_grad");
   AddLegacy<cudnn::Softmax>(targets, "jaxdnn_cudnn_softmax");
   AddLegacy<cudnn::SoftmaxGrad>(targets, "jaxdnn_cudnn_softmax_grad");
 

@@ -19,7 +19,8 @@ struct Moments {
   // Merges the threads' moments into those of `total` elements. Means are averaged as gaps from
   // an element of the data, so that a constant's mean is exact.
   template <typename T>
-  __device__ void MergeBlock(const Column<T, V>& column, const A (&origin)[V], A total, int pooled) {
+  __device__ void MergeBlock(const Column<T, V>& column, const A (&origin)[V], A total,
+                             int pooled) {
     A gaps[V];
     Each<V>([&](int i) { gaps[i] = count > 0 ? count * (mean[i] - origin[i]) : 0; });
     column.Sum(gaps, pooled);
@@ -64,15 +65,14 @@ __device__ __forceinline__ Moments<Wide<T>, V> Measure(const NormForward<T>& p,
   if (plan.splits > 1) {
     moments.MergeBlock(column, origin, column.BlockRows(), 1);
     Moments<A, V> all;
-    column.Exchange(moments.mean, moments.squares,
-                    [&](int split, const A(&mean)[V], const A(&squares)[V]) {
-                      const A count = column.RowsOf(split);
-                      Each<V>([&](int i) {
-                        MergeMoments(all.count, all.mean[i], all.squares[i], count, mean[i],
-                                     squares[i]);
-                      });
-                      all.count += count;
-                    });
+    column.Exchange(
+        moments.mean, moments.squares, [&](int split, const A(&mean)[V], const A(&squares)[V]) {
+          const A count = column.RowsOf(split);
+          Each<V>([&](int i) {
+            MergeMoments(all.count, all.mean[i], all.squares[i], count, mean[i], squares[i]);
+          });
+          all.count += count;
+        });
     moments = all;
   }
   moments.MergeBlock(column, origin, p.rows * p.pooled, plan.pooled);

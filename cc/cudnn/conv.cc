@@ -17,15 +17,15 @@ struct PassAttributes {
   Descriptor::Name alpha, beta, convolution, x, w, y;
 };
 
-#define JAXDNN_PASS(descriptor, pass, x, w, y)                                              \
-  PassAttributes {                                                                          \
-    CUDNN_BACKEND_OPERATION_CONVOLUTION_##descriptor##_DESCRIPTOR,                          \
-        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_ALPHA,                                    \
-        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_BETA,                                     \
-        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_CONV_DESC,                                \
-        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##x,                                      \
-        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##w,                                      \
-        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##y                                       \
+#define JAXDNN_PASS(descriptor, pass, x, w, y)                     \
+  PassAttributes {                                                 \
+    CUDNN_BACKEND_OPERATION_CONVOLUTION_##descriptor##_DESCRIPTOR, \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_ALPHA,           \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_BETA,            \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_CONV_DESC,       \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##x,             \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##w,             \
+        CUDNN_ATTR_OPERATION_CONVOLUTION_##pass##_##y              \
   }
 
 // In ConvPass's order.
@@ -73,7 +73,8 @@ void Build(Graph& graph, const Call& call, ConvPass pass, bool fused) {
   set_factor(names.beta, pass == ConvPass::kDx && call.Has("residual"));
   graph.Add(operation.Finalize());
   if (fused) {
-    graph.AddEpilogue(call, {call.Has("residual"), call.Has("bias"), p.activation}, y_tensor, "y", y);
+    graph.AddEpilogue(call, {call.Has("residual"), call.Has("bias"), p.activation}, y_tensor, "y",
+                      y);
   }
 }
 

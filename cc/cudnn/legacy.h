@@ -23,17 +23,18 @@ class Owned {
   cudnnStatus_t (*destroy_)(Raw);
 };
 
-#define JAXDNN_LEGACY_DESCRIPTOR(kind)                          \
+#define JAXDNN_LEGACY_DESCRIPTOR(kind)                        \
   Owned(JAXDNN_CUDNN_FUNCTION(cudnnCreate##kind##Descriptor), \
         JAXDNN_CUDNN_FUNCTION(cudnnDestroy##kind##Descriptor))
 
-// `shape` is (N, C, ...) with at least four axes, and memory is channels-last.
+// `shape` is (N, C, ...) with at least four axes, whatever the order in memory.
 struct LegacyTensor : Owned<cudnnTensorDescriptor_t> {
-  LegacyTensor(DType type, const Shape& shape) : JAXDNN_LEGACY_DESCRIPTOR(Tensor) {
+  LegacyTensor(DType type, const Shape& shape, cudnnTensorFormat_t order = CUDNN_TENSOR_NHWC)
+      : JAXDNN_LEGACY_DESCRIPTOR(Tensor) {
     Require(Product(shape) <= INT_MAX, "cuDNN takes fewer than 2^31 elements here");
     const std::vector<int> sizes(shape.begin(), shape.end());
-    JAXDNN_CUDNN(cudnnSetTensorNdDescriptorEx, *this, CUDNN_TENSOR_NHWC, ToCudnn(type),
-                 sizes.size(), sizes.data());
+    JAXDNN_CUDNN(cudnnSetTensorNdDescriptorEx, *this, order, ToCudnn(type), sizes.size(),
+                 sizes.data());
   }
 };
 

@@ -16,10 +16,10 @@ void* Symbol(const char* name);
 // Throws with the call's name and cuDNN's status text.
 void Check(cudnnStatus_t status, const char* call);
 
-#define JAXDNN_CUDNN_FUNCTION(function)                                       \
-  [] {                                                                        \
-    static void* const symbol = ::jaxdnn::cudnn::Symbol(#function);           \
-    return reinterpret_cast<decltype(&function)>(symbol);                     \
+#define JAXDNN_CUDNN_FUNCTION(function)                             \
+  [] {                                                              \
+    static void* const symbol = ::jaxdnn::cudnn::Symbol(#function); \
+    return reinterpret_cast<decltype(&function)>(symbol);           \
   }()
 
 #define JAXDNN_CUDNN(function, ...) \

@@ -65,15 +65,15 @@ void PlanSearch::Consult(cudnnBackendHeurMode_t heuristic) {
     const int64_t count = advice.CountParts(CUDNN_ATTR_ENGINEHEUR_RESULTS);
     if (count == 0) return;
     int rank = 0;
-    for (const Descriptor& config :
-         advice.GetParts(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count)) {
+    for (const Descriptor& config : advice.GetParts(CUDNN_ATTR_ENGINEHEUR_RESULTS,
+                                                    CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count)) {
       const Descriptor engine =
           config.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
       const PlanId id = {variant_, heuristic, rank++,
                          engine.GetInteger(CUDNN_ATTR_ENGINE_GLOBAL_INDEX)};
-      const auto behaviour = engine.Get<cudnnBackendBehaviorNote_t>(
-          CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE, CUDNN_TYPE_BEHAVIOR_NOTE,
-          CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
+      const auto behaviour = engine.Get<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
+                                                                    CUDNN_TYPE_BEHAVIOR_NOTE,
+                                                                    CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
       if (KeepsPromises(call_, engine)) {
         candidates_.push_back(
             {id, config, Contains(behaviour, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION)});

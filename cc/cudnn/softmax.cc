@@ -10,7 +10,9 @@ cudnnSoftmaxAlgorithm_t Algorithm(const Call& call) {
   return call.Integer("log") ? CUDNN_SOFTMAX_LOG : CUDNN_SOFTMAX_ACCURATE;
 }
 
-Shape Rows(const Call& call, const Buffer& y) { return {call.groups * y.shape[0], y.shape[1], 1, 1}; }
+Shape Rows(const Call& call, const Buffer& y) {
+  return {call.groups * y.shape[0], y.shape[1], 1, 1};
+}
 
 }  // namespace
 

@@ -66,7 +66,8 @@ std::optional<Plan> Tune(const Handle& handle, const Call& call,
       }
     }
   }
-  if (logs) std::fprintf(stderr, "jaxdnn: tuned %s, in us:%s\n", problem.c_str(), log.str().c_str());
+  if (logs)
+    std::fprintf(stderr, "jaxdnn: tuned %s, in us:%s\n", problem.c_str(), log.str().c_str());
   return best;
 }
 

@@ -45,7 +45,7 @@ def key(kernel: Kernel, call: Call, avals: Sequence[Any]) -> Hashable:
 
 def lower(kernel: Kernel, platform: str | None, ctx: Any, *args: Any, call: Call) -> Any:
     def emit(f: partition.Function) -> Any:
-        return mlir.lower_fun(partition.with_auto_axes(f, ctx))(ctx, *args)
+        return mlir.lower_fun(partition.with_auto_axes(f, ctx.avals_in, ctx.avals_out))(ctx, *args)
 
     def record(implementation: str, reasons: Sequence[str]) -> None:
         if (choices := _record.get()) is not None:
@@ -63,7 +63,9 @@ def lower(kernel: Kernel, platform: str | None, ctx: Any, *args: Any, call: Call
             assert platform is not None
             site = partial(Site, call, platform, asked=implementation == preferred, notes=notes)
             try:  # A native refuses while it is traced, before any IR is written.
-                outs = emit(_whole(kernel, kernel.natives[platform, implementation], site, call, ctx))
+                outs = emit(
+                    _whole(kernel, kernel.natives[platform, implementation], site, call, ctx)
+                )
             except Unsupported as error:
                 reasons.append(str(error) if named else f"not {implementation}: {error}")
                 continue

@@ -81,7 +81,11 @@ class Backward:
         kernel.jvp = self._jvp
 
     def push_forward(
-        self, call: Call, saved: Mapping[str, Any], moving: Mapping[str, Any], outs: Mapping[str, Any]
+        self,
+        call: Call,
+        saved: Mapping[str, Any],
+        moving: Mapping[str, Any],
+        outs: Mapping[str, Any],
     ) -> Arrays:
         """The tangents of `outs`, through a primitive that transposes into the backward pass."""
         types = tuple(

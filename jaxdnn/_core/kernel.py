@@ -78,7 +78,9 @@ class Kernel:
             if missing := tuple(sorted(frozenset().union(*varying.values()) - own)):
                 given[name] = lax.pcast(given[name], missing, to="varying")
         names = tuple(results.split())
-        return self.bind(Call(spec, settings.current(), implementation, (), names, batch_ndim), given)
+        return self.bind(
+            Call(spec, settings.current(), implementation, (), names, batch_ndim), given
+        )
 
     def bind(self, call: Call, operands: Mapping[str, Array], **changes: Any) -> Arrays:
         """Applies the primitive with the batch, groups and settings of another call."""
@@ -162,9 +164,13 @@ class Kernel:
         return [outs[name] for name in call.results], list(map(tangent, call.results))
 
     def _jvp_of_definition(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+        outs = self.bind(call, args)
+        types = ([jax.typeof(a) for a in arrays.values()] for arrays in (args, outs))
+        defined = partition.with_auto_axes(self.defined(call), *types)
+
         def of_moving(values: dict[str, Array]) -> Sequence[Array]:
-            return self.defined(call)(*(args | values).values())
+            return defined(*(args | values).values())
 
         _, douts = jax.jvp(of_moving, [{name: args[name] for name in moving}], [dict(moving)])
         real = (pair for pair in zip(call.results, douts) if pair[1].dtype != jax.dtypes.float0)
-        return self.bind(call, args), Arrays(real)
+        return outs, Arrays(real)

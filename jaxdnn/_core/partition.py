@@ -41,12 +41,12 @@ def count_devices(ctx: Any) -> int:
     return devices or math.prod(mesh.shape[a] for a in mesh.auto_axes + mesh.explicit_axes)
 
 
-def with_auto_axes(f: Function, ctx: Any) -> Function:
-    """Hides explicit shardings from `f`, and gives its results those of the primitive."""
-    mesh = mesh_of(ctx.avals_in)
+def with_auto_axes(f: Function, avals_in: Sequence[Any], avals_out: Sequence[Any]) -> Function:
+    """Hides explicit shardings from `f`, and gives its results those of `avals_out`."""
+    mesh = mesh_of(avals_in)
 
     def hidden(*args: Array) -> list[Array]:
-        outs = [a.sharding for a in ctx.avals_out]
+        outs = [a.sharding for a in avals_out]
         with jax.sharding.use_abstract_mesh(mesh):  # There may be no current mesh.
             return jax.sharding.auto_axes(f, axes=mesh.explicit_axes, out_sharding=outs)(*args)
 

@@ -4,6 +4,7 @@ import numbers
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import jax
@@ -32,6 +33,23 @@ def like(shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
 
 def is_integer(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
+def in_range(indices: Array, size: int, otherwise: int) -> Array:
+    """As int32. They are compared in their own type, which may be narrower or wider."""
+    valid = (indices >= 0) & (indices <= min(size - 1, jnp.iinfo(indices.dtype).max))
+    return jnp.where(valid, indices.astype(jnp.int32), otherwise)
+
+
+def broadcast_beside(x: Array, array: Array, shape: tuple[int, ...]) -> Array:
+    """Broadcasts with the explicit sharding of x's batch, or the gradient would be gathered."""
+    if array.shape == shape:
+        return array
+    sharding = jax.typeof(x).sharding
+    shared = takewhile(lambda axis: axis[0] == axis[1], zip(x.shape, shape[:-1], sharding.spec))
+    spec = [name for _, _, name in shared]
+    out_sharding = sharding.update(spec=jax.P(*spec)) if any(spec) else None
+    return jnp.broadcast_to(array, shape, out_sharding=out_sharding)
 
 
 class Checker:
@@ -69,6 +87,14 @@ class Checker:
             raise TypeError(f"{self.op}: {name} has type {array.dtype}; it must be real")
         return array.astype(dtype)
 
+    def whole_numbers(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
+        array = self.array(name, value)
+        if not jnp.issubdtype(array.dtype, jnp.integer):
+            raise TypeError(f"{self.op}: {name} has type {array.dtype}; it must be of integers")
+        if array.shape != shape:
+            self.fail_shape(name, array, f"shape {shape}")
+        return array
+
     def parameter(self, name: str, value: Any, x: Array, *shapes: tuple[int, ...]) -> Array | None:
         """An optional scale, bias or statistic, in the type of x's sums."""
         if value is None:
@@ -78,14 +104,17 @@ class Checker:
             self.fail_shape(name, array, f"shape {' or '.join(map(str, dict.fromkeys(shapes)))}")
         return array
 
-    def broadcast(self, name: str, value: Any, shape: tuple[int, ...], dtype: Any) -> Array | None:
+    def broadcast(
+        self, name: str, value: Any, x: Array, dtype: Any = None, shape: Any = None
+    ) -> Array | None:
+        """An optional operand with the type and shape of `x`, unless others are given."""
         if value is None:
             return None
-        array = self.cast(name, value, dtype)
+        array, shape = self.cast(name, value, dtype or x.dtype), shape or x.shape
         sizes = zip(array.shape[::-1], shape[::-1])
         if array.ndim > len(shape) or any(given not in (1, full) for given, full in sizes):
             self.fail_shape(name, array, f"a shape that broadcasts to {shape}")
-        return array if array.shape == shape else jnp.broadcast_to(array, shape)
+        return broadcast_beside(x, array, shape)
 
     def integer(self, name: str, value: Any, least: int | None = None) -> int:
         if not is_integer(value):

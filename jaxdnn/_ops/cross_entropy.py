@@ -10,8 +10,9 @@ from jax.typing import ArrayLike
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
 from jaxdnn._core.kernel import Kernel
-from jaxdnn._ops.arguments import Checker, widen
-from jaxdnn._ops.rows import leading_ndim
+from jaxdnn._core.site import Site
+from jaxdnn._ops.arguments import Checker, in_range, like, wide_type, widen
+from jaxdnn._ops.rows import leading_ndim, native_rows
 
 # What labels become, besides a class. As in cc/cuda/cross_entropy.cu.
 _IGNORED, _INVALID = -1, -2
@@ -47,13 +48,34 @@ def _definition(spec: CrossEntropySpec, a: Arrays) -> Mapping[str, Array]:
 
 def _gradient_definition(spec: CrossEntropySpec, a: Arrays) -> Mapping[str, Array]:
     shifted, _, total, chosen = _parts(spec, a)
-    target = (1 - spec.smoothing) * chosen.astype(total.dtype) + spec.smoothing / a.x.shape[spec.axis]
+    target = (1 - spec.smoothing) * chosen.astype(total.dtype) + spec.smoothing / a.x.shape[
+        spec.axis
+    ]
     dx = (jnp.exp(shifted) / total - target) * jnp.expand_dims(a.dy, spec.axis)
     return dict(dx=_labelled(jnp.expand_dims(a.labels, spec.axis), dx).astype(a.x.dtype))
 
 
-_KERNEL = Kernel("softmax_cross_entropy", _definition, {}, batched="x labels y top total")
-Backward(_KERNEL, _gradient_definition, {}, saves="x labels top total")
+def _native(site: Site, spec: CrossEntropySpec, a: Arrays) -> Mapping[str, Array]:
+    rows = native_rows(site, a.x, (spec.axis,))
+    results = dict.fromkeys(("y", "top", "total"), like([rows.count], wide_type(a.x.dtype)))
+    operands = dict(x=rows.of(a.x), labels=a.labels.ravel())
+    out = site.run("cross_entropy", operands, results, smoothing=spec.smoothing)
+    return {name: rows.restore_reduced(values) for name, values in out.items()}
+
+
+def _native_gradient(site: Site, spec: CrossEntropySpec, a: Arrays) -> Mapping[str, Array]:
+    rows = native_rows(site, a.x, (spec.axis,))
+    operands = {name: rows.of(a.x) if name == "x" else v.ravel() for name, v in a.items()}
+    results = dict(dx=operands["x"])
+    out = site.run("cross_entropy_grad", operands, results, smoothing=spec.smoothing)
+    return dict(dx=rows.restore(out["dx"]))
+
+
+_CUDA = ("cuda", "native")
+_KERNEL = Kernel(
+    "softmax_cross_entropy", _definition, {_CUDA: _native}, batched="x labels y top total"
+)
+Backward(_KERNEL, _gradient_definition, {_CUDA: _native_gradient}, saves="x labels top total")
 
 
 def softmax_cross_entropy(
@@ -73,22 +95,16 @@ def softmax_cross_entropy(
         ignore_index: A label whose loss and gradient are 0.
     """
     check = Checker("softmax_cross_entropy", implementation)
-    x, labels = check.floats("logits", logits), check.array("labels", labels)
+    x = check.floats("logits", logits)
     at = check.axis("axis", axis, x.ndim)
     batch_ndim, classes = leading_ndim(x, (at,)), x.shape[at]
-    if not jnp.issubdtype(labels.dtype, jnp.integer):
-        check.fail("the type of labels", labels.dtype.name, "an integer type", TypeError)
-    if labels.shape != (shape := x.shape[:batch_ndim] + x.shape[batch_ndim + 1 :]):
-        check.fail_shape("labels", labels, f"shape {shape}, that of logits without axis {axis}")
+    labels = check.whole_numbers("labels", labels, x.shape[:batch_ndim] + x.shape[batch_ndim + 1 :])
     if not 0 < classes < 2**31:
         check.fail_shape("logits", x, "at least one class, and fewer than 2**31")
     if (smoothing := check.real("label_smoothing", label_smoothing, 0)) > 1:
         check.fail("label_smoothing", label_smoothing, "between 0 and 1")
 
-    # Compared in the labels' own type, which may be too narrow for the bounds or wider than int32.
-    limits = jnp.iinfo(labels.dtype)
-    valid = (labels >= 0) & (labels <= min(classes - 1, limits.max))
-    codes = jnp.where(valid, labels.astype(jnp.int32), _INVALID)
+    codes, limits = in_range(labels, classes, otherwise=_INVALID), jnp.iinfo(labels.dtype)
     if ignore_index is not None:
         ignored = check.integer("ignore_index", ignore_index)
         if limits.min <= ignored <= limits.max:

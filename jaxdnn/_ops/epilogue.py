@@ -1,4 +1,7 @@
-"""`activation(x + bias + residual)` as a kernel of its own, and as the end of another one."""
+"""An activation as a kernel of its own, and `activation(z + bias + residual)` as another's end.
+
+The two share a backward kernel, which finds the bias's gradient in the same pass.
+"""
 
 import math
 from collections.abc import Collection, Mapping
@@ -10,6 +13,7 @@ from jax import Array, lax
 
 from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.derivatives import Backward
+from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._core.site import Site
 from jaxdnn._ops.activation import Activation
@@ -38,13 +42,13 @@ def column_workspace(site: Site, channels: int, dtype: Any) -> int:
 
 
 def _definition(spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
-    return dict(y=apply(spec.activation, widen(a.x), a.bias, a.residual).astype(a.x.dtype))
+    return dict(y=spec.activation(widen(a.x)).astype(a.x.dtype))
 
 
 def _saves(spec: EpilogueSpec, operands: Collection[str]) -> str:
     if not spec.activation:
         return ""
-    return "y" if spec.activation.output_gives_slope else "x bias? residual?"
+    return "y" if spec.activation.output_gives_slope else "x"
 
 
 def _gradient_definition(spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
@@ -52,7 +56,7 @@ def _gradient_definition(spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
     if a.y is not None:
         dz = spec.activation.backward_from_output(widen(a.y), dz)
     elif a.x is not None:
-        dz = spec.activation.backward(apply(Activation(), widen(a.x), a.bias, a.residual), dz)
+        dz = spec.activation.backward(widen(a.x), dz)
     dx = dz.astype(a.dy.dtype)
     return dict(dx=dx, dresidual=dx, dbias=dz.sum(range(dz.ndim - 1)))
 
@@ -63,9 +67,13 @@ def _rows(x: Array | None) -> Array | None:
 
 def _native(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
     site.yield_to_next("XLA fuses an element-wise op into its neighbours")
-    operands = dict(x=_rows(a.x), bias=a.bias, residual=_rows(a.residual))
+    operands = dict(x=_rows(a.x))
     out = site.run(
-        "activate", operands, dict(y=operands["x"]), aliases={"x": "y"}, **spec.activation.attributes
+        "activate",
+        operands,
+        dict(y=operands["x"]),
+        aliases={"x": "y"},
+        **spec.activation.attributes,
     )
     return dict(y=out["y"].reshape(a.x.shape))
 
@@ -73,7 +81,7 @@ def _native(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
 def _native_gradient(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
     if not (site.wants("dbias") and spec.activation):
         site.yield_to_next("XLA fuses an element-wise op into its neighbours")
-    if not spec.activation or a.bias is not None or a.residual is not None:
+    if not spec.activation:
         return _gradient_definition(spec, a)
     channels, dtype, sums = a.dy.shape[-1], a.dy.dtype, site.wants("dbias")
     out = site.run(
@@ -87,10 +95,34 @@ def _native_gradient(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, 
     return dict(dx=dx, dresidual=dx) | ({"dbias": site.shards.sum(out["sums"])} if sums else {})
 
 
-ACTIVATE = Kernel("activation", _definition, {("cuda", "native"): _native}, batched="x residual y")
-_backward = Backward(
-    ACTIVATE, _gradient_definition, {("cuda", "native"): _native_gradient}, saves=_saves
-)
+def _check_for_cudnn(site: Site, spec: EpilogueSpec, x: Array) -> None:
+    site.yield_to_next("XLA fuses an element-wise op into its neighbours")
+    if spec.activation.name not in ("relu", "clipped_relu", "sigmoid", "tanh"):
+        raise Unsupported(f"cuDNN does not have {spec.activation.name}")
+    if x.size >= 2**31:
+        raise Unsupported("it takes fewer than 2**31 elements")
+
+
+def _cudnn(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
+    _check_for_cudnn(site, spec, a.x)
+    return site.run("cudnn_activate", a, dict(y=a.x), **spec.activation.attributes)
+
+
+def _cudnn_gradient(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
+    _check_for_cudnn(site, spec, a.dy)
+    if spec.activation.name == "clipped_relu":  # cuDNN passes a gradient at the ceiling itself.
+        a = Arrays(a, y=jnp.where(a.y < spec.activation.parameter, a.y, 0))
+    return site.run("cudnn_activate_grad", a, dict(dx=a.dy), **spec.activation.attributes)
+
+
+def activation_kernel(name: str, with_cudnn: bool = True) -> tuple[Kernel, Backward]:
+    forward = {("cuda", "native"): _native} | ({("cuda", "cudnn"): _cudnn} if with_cudnn else {})
+    backward = {key: _native_gradient if key[1] == "native" else _cudnn_gradient for key in forward}
+    kernel = Kernel(name, _definition, forward, batched="x residual y")
+    return kernel, Backward(kernel, _gradient_definition, backward, saves=_saves)
+
+
+_activate, _backward = activation_kernel("epilogue", with_cudnn=False)
 
 
 def differentiate_through(kernel: Kernel) -> None:
@@ -110,7 +142,7 @@ def differentiate_through(kernel: Kernel) -> None:
             saved = dict(y=y) if activation else {}
         else:
             saved = dict(x=kernel.bind(bare, args)[result])
-            y = ACTIVATE.bind(ending, saved).y
+            y = _activate.bind(ending, saved).y
 
         tangents = {name: moving.pop(name) for name in extras if name in moving}
         if moving:

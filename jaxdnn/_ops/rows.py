@@ -6,6 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdnn._core.errors import Unsupported
+from jaxdnn._core.site import Site
+
 
 def leading_ndim(x: Array, axes: tuple[int, ...]) -> int:
     """The number of axes before the first of `axes`. They serve as the batch."""
@@ -31,3 +34,15 @@ class Rows:
     def restore_reduced(self, values: Array) -> Array:
         """One value for each row, in the array's shape less the reduced axes."""
         return values.reshape(self._moved[: -len(self._axes)])
+
+
+def native_rows(site: Site, x: Array, axes: tuple[int, ...]) -> Rows:
+    """The rows for a kernel built on cc/cuda/row.cuh."""
+    rows = Rows(x, axes)
+    if rows.width >= 2**30:
+        raise Unsupported("a row must have fewer than 2**30 elements")
+    if rows.transposes:
+        site.yield_to_next("the reduced axes are not last, and XLA needs no transposes")
+    if rows.width * x.dtype.itemsize % 16:
+        site.yield_to_next("the rows do not fill 16-byte vectors")
+    return rows

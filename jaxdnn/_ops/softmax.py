@@ -14,7 +14,7 @@ from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._core.site import Site
 from jaxdnn._ops.arguments import Checker, widen
-from jaxdnn._ops.rows import Rows, leading_ndim
+from jaxdnn._ops.rows import Rows, leading_ndim, native_rows
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,20 @@ def _gradient_definition(spec: SoftmaxSpec, a: Arrays) -> Mapping[str, Array]:
     return dict(dx=dx.astype(a.dy.dtype))
 
 
+def _native(site: Site, spec: SoftmaxSpec, a: Arrays) -> Mapping[str, Array]:
+    rows = native_rows(site, a.x, spec.axes)
+    operands = dict(x=rows.of(a.x), where=rows.of(a.where))
+    out = site.run("softmax", operands, dict(y=operands["x"]), log=spec.log)
+    return dict(y=rows.restore(out["y"]))
+
+
+def _native_gradient(site: Site, spec: SoftmaxSpec, a: Arrays) -> Mapping[str, Array]:
+    rows = native_rows(site, a.y, spec.axes)
+    operands = dict(y=rows.of(a.y), dy=rows.of(a.dy), where=rows.of(a.where))
+    out = site.run("softmax_grad", operands, dict(dx=operands["y"]), log=spec.log)
+    return dict(dx=rows.restore(out["dx"]))
+
+
 def _cudnn_rows(site: Site, spec: SoftmaxSpec, x: Array, where: Array | None) -> Rows:
     site.yield_to_next("it reads each row three times")
     if where is not None:
@@ -64,8 +78,10 @@ def _cudnn_gradient(site: Site, spec: SoftmaxSpec, a: Arrays) -> Mapping[str, Ar
 
 
 def _kernel(name: str) -> Kernel:
-    kernel = Kernel(name, _definition, {("cuda", "cudnn"): _cudnn}, batched="x where y")
-    Backward(kernel, _gradient_definition, {("cuda", "cudnn"): _cudnn_gradient}, saves="y where?")
+    forward = {("cuda", "native"): _native, ("cuda", "cudnn"): _cudnn}
+    backward = {("cuda", "native"): _native_gradient, ("cuda", "cudnn"): _cudnn_gradient}
+    kernel = Kernel(name, _definition, forward, batched="x where y")
+    Backward(kernel, _gradient_definition, backward, saves="y where?")
     return kernel
 
 
@@ -76,7 +92,7 @@ def _apply(op: str, x: Any, axis: Any, where: Any, implementation: str | None) -
     check = Checker(op, implementation)
     x = check.floats("x", x)
     axes = check.axes("axis", tuple(range(x.ndim)) if axis is None else axis, x.ndim)
-    operands = dict(x=x, where=check.broadcast("where", where, x.shape, bool))
+    operands = dict(x=x, where=check.broadcast("where", where, x, bool))
     spec = SoftmaxSpec(axes, log=op == "log_softmax")
     return _KERNELS[op](spec, implementation, operands, batch_ndim=leading_ndim(x, axes)).y
 

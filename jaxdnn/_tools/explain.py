@@ -1,7 +1,8 @@
 """`jaxdnn.explain`."""
 
 import html
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,13 +34,10 @@ class Report:
 
     rows: tuple[Row, ...]
 
-    def _cells(self) -> list[tuple[str, ...]]:
-        counts = dict.fromkeys(self.rows, 0)
-        for row in self.rows:
-            counts[row] += 1
+    def _cells(self) -> Sequence[tuple[str, ...]]:
         return [("op", "calls", "shapes", "fused", "runs on", "why")] + [
             (row.op, str(n), row.shapes, " ".join(row.fused), row.implementation, row.reason)
-            for row, n in counts.items()
+            for row, n in Counter(self.rows).items()
         ]
 
     def __repr__(self) -> str:
@@ -79,7 +77,9 @@ def _row(eqn: Any, chosen: choice.Choice) -> Row:
     return Row(KERNELS[eqn.primitive].name, *chosen, shapes, tuple(fused))
 
 
-def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any) -> Report:
+def explain(
+    fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any
+) -> Report:
     """Lists the jaxdnn ops of `fn(*args, **kwargs)`: where each runs, and why. Nothing runs.
 
     Arrays among the arguments may be given as `jax.ShapeDtypeStruct`. To see the backward pass,
@@ -91,7 +91,7 @@ def explain(fn: Callable[..., Any], *args: Any, platform: str | None = None, **k
 
     def of_arrays(*arrays: Any) -> list[Any]:
         given = iter(arrays)
-        args, kwargs = tree.unflatten(next(given) if is_array(v) else v for v in leaves)
+        args, kwargs = jax.tree.unflatten(tree, [next(given) if is_array(v) else v for v in leaves])
         return [v for v in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(v, jax.Array)]
 
     traced = jax.jit(of_arrays).trace(*filter(is_array, leaves))

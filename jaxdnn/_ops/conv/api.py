@@ -147,7 +147,9 @@ def dense(
     )
 
 
-def _operands(check: Checker, x: Any, w: Any, flip: Any, layout: Any) -> tuple[Array, Array, Layout]:
+def _operands(
+    check: Checker, x: Any, w: Any, flip: Any, layout: Any
+) -> tuple[Array, Array, Layout]:
     w = check.cast("w", w, check.floats("x", x).dtype)
     if not 3 <= w.ndim <= 5 or 0 in w.shape:
         check.fail_shape("w", w, "two channel axes and 1, 2 or 3 window axes, none of them empty")
@@ -196,7 +198,8 @@ def _pad_with_values(
             check.fail("padding", pads, f"at most {most} for {mode!r} on an axis of {axis.size}")
     batch = [(0, 0)] * (x.ndim - len(axes) - 1)
     return jnp.pad(x, [*batch, *widths, (0, 0)], _PAD_MODES[mode]), tuple(
-        replace(a, size=a.size + low + high, low=a.low - low) for a, (low, high) in zip(axes, widths)
+        replace(a, size=a.size + low + high, low=a.low - low)
+        for a, (low, high) in zip(axes, widths)
     )
 
 
@@ -251,7 +254,7 @@ def _finish(
     shape = spec.shape(result, source.shape[:batch_ndim])
     column = (shape[-1], *[1] * order.spatial * order.channels_first)
     bias = check.parameter("bias", bias, source, shape[-1:], column)
-    residual = check.broadcast("residual", residual, order.shape_from_last(shape), source.dtype)
+    residual = check.broadcast("residual", residual, source, shape=order.shape_from_last(shape))
     fused, afterwards = activations.parse(check, activation, source.dtype)
     operands = {
         "x" if result == "y" else "y": source,

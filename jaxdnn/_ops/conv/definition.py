@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdnn._core.call import Arrays
@@ -43,10 +44,34 @@ def _correlate(spec: ConvSpec, exact: bool, x: Array, w: Array) -> Array:
     return y.reshape(spec.shape("y", batch))
 
 
+def _weight_gradient_by_tap(spec: ConvSpec, x: Array, y: Array) -> Array:
+    """For groups, XLA's own weight gradient gathers a sharded batch, and is wrong for some
+    shardings of the channels. A product for each tap is neither."""
+    batch_ndim = x.ndim - 1 - len(spec.axes)
+    lows, highs = ([max(getattr(a, side), 0) for a in spec.axes] for side in ("low", "high"))
+    x = jnp.pad(x, [(0, 0)] * batch_ndim + [*zip(lows, highs), (0, 0)])
+    x, y = (a.reshape(*a.shape[:-1], spec.groups, a.shape[-1] // spec.groups) for a in (x, y))
+    summed = tuple(range(x.ndim - 2))
+    numbers = ((summed, summed), ((x.ndim - 2,), (x.ndim - 2,)))
+
+    def one_tap(taps: Array) -> Array:
+        part = x
+        for i, (a, low) in enumerate(zip(spec.axes, lows)):
+            start, span = taps[i] * a.dilation + low - a.low, (a.out - 1) * a.stride + 1
+            part = lax.dynamic_slice_in_dim(part, start, span, batch_ndim + i)
+            part = lax.slice_in_dim(part, 0, span, a.stride, batch_ndim + i)
+        return lax.dot_general(part, y, numbers, spec.precision).swapaxes(0, 1)
+
+    taps = np.indices([a.window for a in spec.axes], np.int32).reshape(len(spec.axes), -1).T
+    return lax.map(one_tap, taps).reshape(spec.core_shape("w"))
+
+
 def _product(result: str, spec: ConvSpec, exact: bool, a: dict[str, Array]) -> Array:
     if result == "y":
         return _correlate(spec, exact, a["x"], a["w"])
     y = a["y"]
+    if result == "w" and spec.groups > 1 and (exact or jax.sharding.get_abstract_mesh().auto_axes):
+        return _weight_gradient_by_tap(spec, a["x"], y)
     origin = jnp.zeros_like(y, shape=spec.shape(result, y.shape[: -1 - len(spec.axes)]))
     pull_back = jax.vjp(lambda v: _product("y", spec, exact, a | {result: v}), origin)[1]
     return pull_back(y)[0]

@@ -1,7 +1,6 @@
 """Convolutions on the GPU: which rewrites and which target serve each problem."""
 
 import math
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -131,7 +130,13 @@ def _then_epilogue(spec: ConvSpec, a: Arrays, solve: Callable[..., Array], keep:
 def _allows_tf32(precision: Any) -> bool:
     """As in XLA's own convolutions and products."""
     presets = lax.DotAlgorithmPreset
-    loose = (None, lax.Precision.DEFAULT, lax.Precision.HIGH, presets.DEFAULT, presets.TF32_TF32_F32)
+    loose = (
+        None,
+        lax.Precision.DEFAULT,
+        lax.Precision.HIGH,
+        presets.DEFAULT,
+        presets.TF32_TF32_F32,
+    )
     return all(p in loose for p in (precision if isinstance(precision, tuple) else [precision]))
 
 
@@ -151,6 +156,7 @@ def _pooled(site: Site, result: str, value: Array) -> Mapping[str, Array]:
 
 
 def native(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
+    steps: list[Rewriter]
     if 1 < spec.groups == spec.inputs:
         site.notes.append("depthwise")
         steps = [rewrites.repeat_channels, partial(rewrites.round_channels, multiple=4)]
@@ -169,7 +175,7 @@ def cudnn(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Ar
     steps: list[Rewriter] = []
     # Tensor cores want 16 bytes of channels, and the data gradient is slow at large strides.
     large_stride = result == "x" and any(axis.stride > 2 for axis in spec.axes)
-    if spec.inputs < 8 or large_stride or os.getenv("S2D"):
+    if spec.inputs < 8 or large_stride:
         steps.append(rewrites.space_to_depth)
     if spec.groups == 1 and dtype != jnp.float64:
         steps.append(partial(rewrites.round_channels, multiple=16 // dtype.itemsize))
@@ -178,7 +184,9 @@ def cudnn(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Ar
         try:
             return solver.rewritten(spec, a, [*steps, rewrites.pad_explicitly])
         except Unsupported:
-            return solver.rewritten(spec, a, [*steps, partial(rewrites.pad_explicitly, always=True)])
+            return solver.rewritten(
+                spec, a, [*steps, partial(rewrites.pad_explicitly, always=True)]
+            )
 
     if result == "x" and _has_epilogue(spec, a):
         # cuDNN would compile a kernel for each such problem, and a slower one.

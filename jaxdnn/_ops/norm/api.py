@@ -13,7 +13,7 @@ from jaxdnn._core.derivatives import Backward
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._ops import activation as activations
 from jaxdnn._ops.activation import Activation, ActivationLike
-from jaxdnn._ops.arguments import Checker, wide_type
+from jaxdnn._ops.arguments import Checker, broadcast_beside, wide_type
 from jaxdnn._ops.norm import cudnn, definition, natives
 from jaxdnn._ops.norm.definition import NormSpec
 
@@ -97,8 +97,8 @@ def batch_norm(
     given = _running(check, stats, x, features, training)
     full = dict(
         x=x,
-        residual=check.broadcast("residual", residual, shape, x.dtype),
-        where=check.broadcast("where", where if training else None, shape, bool),
+        residual=check.broadcast("residual", residual, x),
+        where=check.broadcast("where", where if training else None, x, bool),
     )
     operands = {k: a[None] if a is not None and -x.ndim in axes else a for k, a in full.items()}
     operands["scale"] = check.parameter("scale", scale, x, features)
@@ -205,12 +205,12 @@ def group_norm(
     each = (*x.shape[:batch_ndim], channels)
     operands = dict(
         x=x,
-        residual=check.broadcast("residual", residual, x.shape, x.dtype),
-        where=check.broadcast("where", where, x.shape, bool),
+        residual=check.broadcast("residual", residual, x),
+        where=check.broadcast("where", where, x, bool),
     )
     for name, value in dict(scale=scale, bias=bias).items():
         parameter = check.parameter(name, value, x, (channels,), each)
-        operands[name] = None if parameter is None else jnp.broadcast_to(parameter, each)
+        operands[name] = None if parameter is None else broadcast_beside(x, parameter, each)
     spec = NormSpec(
         axes,
         check.real("eps", eps, 0),

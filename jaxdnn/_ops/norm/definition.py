@@ -79,7 +79,9 @@ def moments(
     return shift + gap, jnp.where(var < 0, 0, var), count(x)
 
 
-def merge_moments(mean: Array, var: Array, average: Callable[[Array], Array]) -> tuple[Array, Array]:
+def merge_moments(
+    mean: Array, var: Array, average: Callable[[Array], Array]
+) -> tuple[Array, Array]:
     """The moments of a whole from those of its parts. The second average removes the rounding."""
     rough = lax.stop_gradient(average(mean))
     merged = rough + average(mean - rough)

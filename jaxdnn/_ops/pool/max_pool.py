@@ -15,13 +15,14 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from jaxdnn._core import settings
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._core.site import Site
 from jaxdnn._ops import window as windows
 from jaxdnn._ops.arguments import Checker, Layout, like, widen
-from jaxdnn._ops.pool import geometry
+from jaxdnn._ops.pool import cudnn, geometry
 from jaxdnn._ops.window import Axis, Window, as_5d
 
 _MOST_TAPS_IN_A_BYTE = 255
@@ -31,6 +32,7 @@ _MOST_TAPS_IN_A_BYTE = 255
 class MaxPoolSpec:
     axes: Window
     by_tap: bool
+    keeps_input: bool  # In place of the winners, as cuDNN's backward pass needs.
 
 
 def _gather(axis: Axis, at: int, x: Array) -> Array:
@@ -102,7 +104,12 @@ def _gradient_definition(spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
     batch, channels = a.dy.shape[: -1 - len(spec.axes)], a.dy.shape[-1]
     sizes = [axis.size for axis in spec.axes]
     flat = (*batch, math.prod(axis.out for axis in spec.axes), channels)
-    positions = _positions_of(spec, a.winner) if spec.by_tap else a.winner
+    winner = (
+        _definition(spec, Arrays(x=lax.stop_gradient(a.x)))["winner"]
+        if a.winner is None
+        else a.winner
+    )
+    positions = _positions_of(spec, winner) if spec.by_tap else winner
     dy = widen(a.dy).reshape(flat)
     zeros = jnp.zeros_like(dy, shape=(*batch, math.prod(sizes), channels))
     dx = scatter_channels(lambda at, v: at.add(v), zeros, positions.reshape(flat), dy)
@@ -115,7 +122,8 @@ def _attributes(spec: MaxPoolSpec) -> dict[str, Any]:
 
 def _native(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
     shape = (len(a.x), *(axis.out for axis in windows.in_3d(spec.axes)), a.x.shape[-1])
-    winner = like(shape, jnp.uint8 if spec.by_tap else jnp.int32) if site.wants("winner") else None
+    wanted = site.wants("winner") or site.wants("dx")
+    winner = like(shape, jnp.uint8 if spec.by_tap else jnp.int32) if wanted else None
     results = dict(y=like(shape, a.x.dtype), winner=winner)
     out = site.run("max_pool", dict(x=as_5d(a.x)), results, **_attributes(spec))
     return {k: v.reshape(shape[:1] + shape[1 - a.x.ndim :]) for k, v in out.items()}
@@ -123,15 +131,19 @@ def _native(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
 
 def _native_gradient(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
     shape = (len(a.dy), *(axis.size for axis in windows.in_3d(spec.axes)), a.dy.shape[-1])
-    operands = dict(y=as_5d(a.dy), winner=as_5d(a.winner))
+    winner = _native(site, spec, a)["winner"] if a.winner is None else a.winner
+    operands = dict(y=as_5d(a.dy), winner=as_5d(winner))
     out = site.run("max_pool_grad", operands, dict(x=like(shape, a.dy.dtype)), **_attributes(spec))
     return dict(dx=out["x"].reshape(shape[:1] + shape[1 - a.dy.ndim :]))
 
 
 def _kernel(name: str) -> Kernel:
-    platforms = [("cpu", "native"), ("cuda", "native")]
-    kernel = Kernel(name, _definition, dict.fromkeys(platforms, _native), batched="x y winner")
-    Backward(kernel, _gradient_definition, dict.fromkeys(platforms, _native_gradient), saves="winner")
+    own = [("cpu", "native"), ("cuda", "native")]
+    forward = dict.fromkeys(own, _native) | {("cuda", "cudnn"): cudnn.maximum}
+    backward = dict.fromkeys(own, _native_gradient) | {("cuda", "cudnn"): cudnn.maximum_gradient}
+    kernel = Kernel(name, _definition, forward, batched="x y winner")
+    saves = lambda spec, _: "x y" if spec.keeps_input else "winner"
+    Backward(kernel, _gradient_definition, backward, saves=saves)
     return kernel
 
 
@@ -146,7 +158,7 @@ def _pool(
         check.fail_shape("x", x, "fewer than 2**31 positions in an image")
     by_tap = not indices and 0 < math.prod(a.window for a in axes) <= _MOST_TAPS_IN_A_BYTE
     out = _KERNELS[check.op](
-        MaxPoolSpec(axes, by_tap),
+        MaxPoolSpec(axes, by_tap, (implementation or settings.current().implementation) == "cudnn"),
         implementation,
         dict(x=x),
         results="y winner" if indices else "y",

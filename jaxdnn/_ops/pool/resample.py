@@ -1,9 +1,11 @@
 """The linear map behind `avg_pool`, `adaptive_avg_pool` and `resize`: one sparse matrix along each
 spatial axis. Its gradient is the same map with the matrices transposed, so that gathers too."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,11 +13,17 @@ from jax import Array, lax
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import multilinear
+from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.kernel import Kernel
-from jaxdnn._ops.arguments import Layout, widen
-from jaxdnn._ops.pool.taps import AxisMap, Taps, taps
+from jaxdnn._core.site import Site
+from jaxdnn._ops.arguments import Layout, like, wide_type, widen
+from jaxdnn._ops.pool import cudnn
+from jaxdnn._ops.pool.taps import AxisMap, Taps, in_blocks, taps
+from jaxdnn._ops.window import as_5d
 
 _MOST_UNROLLED_TAPS = 4
+_ROWS = 4  # kRows in cc/cuda/resample.cu.
+_SAME = Taps(np.zeros(1, np.int64), np.ones((1, 1)))
 
 
 @dataclass(frozen=True)
@@ -51,10 +59,56 @@ def _definition(result: str, spec: ResampleSpec, a: Arrays) -> Mapping[str, Arra
     return {result: value.astype(source.dtype)}
 
 
+def _launch(site: Site, x: Array, tables: list[Taps], dtype: Any) -> Array:
+    """Maps `(batch, d, h, w, channels)` by three tables."""
+    operands: dict[str, Any] = dict(x=x)
+    for name, table, size in zip("dhw", tables, x.shape[1:]):
+        starts, weights = in_blocks(table, _ROWS if name == "h" else 1, size)
+        operands[f"starts_{name}"] = jnp.asarray(starts, jnp.int32)
+        operands[f"weights_{name}"] = jnp.asarray(weights, wide_type(x.dtype))
+    shape = (len(x), *(len(table.starts) for table in tables), x.shape[-1])
+    if max(*shape[1:], *x.shape[1:]) >= 2**28:
+        raise Unsupported("an axis must be shorter than 2**28")
+    return site.run("resample", operands, dict(y=like(shape, dtype)))["y"]
+
+
+def _launch_along(site: Site, x: Array, axis: int, table: Taps, dtype: Any) -> Array:
+    """Maps one axis. All those after it serve as channels."""
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    flat = x.reshape(math.prod(before), 1, x.shape[axis], 1, math.prod(after))
+    return _launch(site, flat, [_SAME, table, _SAME], dtype).reshape(*before, -1, *after)
+
+
+def _native(result: str, site: Site, spec: ResampleSpec, a: Arrays) -> Mapping[str, Array]:
+    if all(recipe.out == 1 for recipe in spec.maps):
+        site.yield_to_next("XLA fuses a mean over whole axes into its neighbours")
+    (x,) = a.values()
+    tables, wide = [taps(recipe, result == "x") for recipe in spec.maps], wide_type(x.dtype)
+    if len(tables) == 1:
+        y = _launch_along(site, x, 1, tables[0], x.dtype)
+    elif len(tables) == 2 and x.shape[-1] * x.dtype.itemsize % 16:
+        # Few or odd channels fill no vector, but whole rows do. So the larger image goes by rows.
+        first, second = (2, 1) if len(tables[0].starts) > x.shape[1] else (1, 2)
+        y = _launch_along(site, x, first, tables[first - 1], wide)
+        y = _launch_along(site, y, second, tables[second - 1], x.dtype)
+    else:
+        y = _launch(site, as_5d(x), [_SAME, *tables][-3:], x.dtype)
+        y = y.reshape(y.shape[:1] + y.shape[1 - x.ndim :])
+    return {result: y}
+
+
 class Resampler:
     def __init__(self, name: str) -> None:
         kernels = {
-            result: Kernel(name + suffix, partial(_definition, result), {}, batched="x y")
+            result: Kernel(
+                name + suffix,
+                partial(_definition, result),
+                {
+                    ("cuda", "native"): partial(_native, result),
+                    ("cuda", "cudnn"): partial(cudnn.average, result),
+                },
+                batched="x y",
+            )
             for result, suffix in (("y", ""), ("x", "_grad"))
         }
         multilinear(**kernels)

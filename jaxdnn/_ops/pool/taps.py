@@ -82,3 +82,16 @@ def taps(recipe: AxisMap, transposed: bool = False) -> Taps:
     table = np.zeros((height, count))
     np.add.at(table, (rows, columns - starts[rows]), values)
     return Taps(starts, table)
+
+
+def in_blocks(table: Taps, rows: int, size: int) -> Taps:
+    """The same matrix with one start for each block of outputs: `weights[block, k, row]`."""
+    out, count = table.weights.shape
+    block, row = np.divmod(np.arange(out), rows)
+    starts = table.starts[::rows]
+    span = int((table.starts - starts[block]).max()) + count
+    starts = np.minimum(starts, size - span)
+    weights = np.zeros((len(starts), span, rows))
+    slots = (table.starts - starts[block])[:, None] + np.arange(count)
+    weights[block[:, None], slots, row[:, None]] = table.weights
+    return Taps(starts, weights)

@@ -1,0 +1,96 @@
+"""Each case in PyTorch, channels-last, in a process of its own."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import device_time
+from cases import Case, random_array
+
+REPEATS = 7
+_steps: dict[tuple[str, bool], Callable[..., Any]] = {}
+
+
+def _function(case: Case) -> Callable[..., Any]:
+    o = case.options
+
+    def batch_norm(x: Any, scale: Any, bias: Any, *residual: Any) -> Any:
+        y = F.batch_norm(x, None, None, scale, bias, True)
+        return F.relu(y + residual[0] if residual else y)
+
+    def conv(x: Any, w: Any) -> Any:
+        options = {name: o[name] for name in ("stride", "padding", "dilation", "groups")}
+        return getattr(F, f"{case.kind}{x.ndim - 2}d")(x, w, **options)
+
+    functions: dict[str, Callable[..., Any]] = {
+        "batch_norm": batch_norm,
+        "group_norm": lambda x, scale, bias: F.silu(F.group_norm(x, 32, scale, bias)),
+        "max_pool": lambda x: F.max_pool2d(x, o["window"], o["stride"], o["padding"]),
+        "avg_pool": lambda x: F.avg_pool2d(x, o["window"], o["stride"], o["padding"]),
+        "resize": lambda x: F.interpolate(x, size=(o["to"],) * 2, mode="bilinear"),
+        "softmax": lambda x: F.softmax(x, -1),
+        "prelu": F.prelu,
+    }
+    return functions.get(case.kind, conv)
+
+
+def _tensor(shape: tuple[int, ...], dtype: str, seed: int) -> Any:
+    raw = torch.from_numpy(random_array(shape, dtype, seed).view(np.uint8))
+    return raw.cuda().view(getattr(torch, dtype))
+
+
+def _image(tensor: Any) -> Any:
+    """PyTorch has no channels-last format for one spatial axis."""
+    if tensor.ndim < 3:
+        return tensor
+    return tensor.movedim(-1, 1).contiguous() if tensor.ndim == 3 else tensor.movedim(-1, 1)
+
+
+def _step(case: Case, compiled: bool) -> Callable[[], Any]:
+    args = [_tensor(shape, dtype, seed) for seed, (shape, dtype) in enumerate(case.operands())]
+    if case.kind.startswith("conv"):
+        args = [_image(args[0]), _image(args[1].movedim(-1, 0).contiguous())]
+    else:
+        narrow = case.kind != "batch_norm"
+        args = [a.to(args[0].dtype) if narrow and a.ndim == 1 else _image(a) for a in args]
+    args = [a.detach().requires_grad_() for a in args]
+    f = _function(case)
+    f = _steps.setdefault((case.name, compiled), torch.compile(f, dynamic=False) if compiled else f)
+    y = f(*args)
+    cotangent = _image(_tensor(tuple(y.movedim(1, -1).shape), case.dtype, 9))
+
+    def step() -> Any:
+        y = f(*args)
+        return y, *torch.autograd.grad(y, args, cotangent)
+
+    return step
+
+
+def warm_up(case: Case, compiled: bool) -> None:
+    """Compiles. Convolutions wait, since PyTorch tunes them and needs the GPU to itself."""
+    if compiled:
+        _step(case, compiled)()
+    torch.cuda.empty_cache()
+
+
+def measure(case: Case, compiled: bool) -> tuple[float, list[np.ndarray]]:
+    """Microseconds, and samples of the result and of x's gradient."""
+    torch.backends.cudnn.benchmark = True
+    step = _step(case, compiled)
+    for _ in range(3):
+        results = step()
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(REPEATS):
+            step()
+        torch.cuda.synchronize()
+    events = [e for e in profile.events() if e.device_type.name == "CUDA"]
+    kernels = [(e.name, e.device_time) for e in sorted(events, key=lambda e: e.time_range.start)]
+    images = [r.detach().movedim(1, -1) if r.ndim > 2 else r.detach() for r in results[:2]]
+    samples = [device_time.sample(r.reshape(-1)).float().cpu().numpy() for r in images]
+    del step, results, images
+    torch.cuda.empty_cache()
+    return device_time.median(kernels, REPEATS), samples

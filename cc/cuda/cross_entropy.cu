@@ -1,0 +1,91 @@
+// Softmax cross-entropy of the rows of (rows, classes). The probabilities are never stored.
+
+#include "cuda/softmax.cuh"
+#include "cuda/targets.h"
+
+namespace jaxdnn::cuda {
+namespace {
+
+// This label gives 0. Any other that is no class gives NaN.
+constexpr int kIgnored = -1;
+
+template <typename T>
+struct Problem {
+  const T* x;
+  const int32_t* labels;
+  Wide<T>*loss, *top, *total;  // In the backward pass, `loss` is its gradient.
+  Wide<T> smoothing;
+
+  Problem(const Call& call, std::string_view loss_name) : smoothing(call.Real("smoothing")) {
+    const Buffer& logits = call.Get("x");
+    const Shape rows = {logits.shape[0]};
+    x = static_cast<const T*>(logits.data);
+    labels = call.Data<int32_t>("labels", DType::kI32, rows);
+    loss = call.Data<Wide<T>>(loss_name, Widen(logits.type), rows);
+    top = call.Data<Wide<T>>("top", Widen(logits.type), rows);
+    total = call.Data<Wide<T>>("total", Widen(logits.type), rows);
+  }
+};
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kMostRowThreads, 2)
+    CrossEntropyKernel(const __grid_constant__ RowPlan plan, const Problem<T> p) {
+  using A = Wide<T>;
+  const Row<T, V> row(plan);
+  const int label = row.Exists() ? p.labels[row.index] : kIgnored;
+  const A chosen = label >= 0 && label < plan.width ? A(row.Of(p.x)[label]) : NAN;
+  typename Row<T, V>::Held held;
+  const auto sums = SumExponentials<3>(
+      row, plan.rounds, p.x, held, [&](int k, int, A(&values)[V]) { held[k].To(values); },
+      Pivot(chosen));
+  if (!row.Leads()) return;
+  A loss = log(sums[1]) + (sums[0] - chosen);
+  if (p.smoothing != 0) loss -= p.smoothing * sums[2] / plan.width;
+  p.loss[row.index] = label == kIgnored ? 0 : loss;
+  p.top[row.index] = sums[0], p.total[row.index] = sums[1];
+}
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kMostRowThreads, 2)
+    CrossEntropyGradKernel(const __grid_constant__ RowPlan plan, const Problem<T> p, T* dx) {
+  using A = Wide<T>;
+  const Row<T, V> row(plan);
+  if (!row.Exists()) return;
+  const int label = p.labels[row.index];
+  const A top = p.top[row.index], share = 1 / p.total[row.index];
+  const A dy = label >= 0 && label < plan.width ? p.loss[row.index] : NAN;
+  const A spread = p.smoothing / plan.width, peak = 1 - p.smoothing + spread;
+  for (int round = 0; round < plan.rounds; ++round) {
+    typename Row<T, V>::Held held;
+    row.Fetch(p.x, round, held);
+    row.ForEach(round, [&](int k, int column) {
+      A values[V];
+      held[k].To(values);
+      Each<V>([&](int i) {
+        const A error = Exp(values[i] - top) * share - (column + i == label ? peak : spread);
+        values[i] = label == kIgnored ? 0 : error * dy;
+      });
+      Store(row.Of(dx) + column, values);
+    });
+  }
+}
+
+}  // namespace
+
+void CrossEntropy(const Call& call) {
+  DispatchRows(call, call.Get("x", 2), [&](auto vector, const RowPlan& plan) {
+    using T = typename decltype(vector)::Type;
+    Launch(call, CrossEntropyKernel<T, vector.V>, plan.grid, plan, Problem<T>(call, "y"));
+  });
+}
+
+void CrossEntropyGrad(const Call& call) {
+  const Buffer& x = call.Get("x", 2);
+  DispatchRows(call, x, [&](auto vector, const RowPlan& plan) {
+    using T = typename decltype(vector)::Type;
+    Launch(call, CrossEntropyGradKernel<T, vector.V>, plan.grid, plan, Problem<T>(call, "dy"),
+           call.Data<T>("dx", x.type, x.shape));
+  });
+}
+
+}  // namespace jaxdnn::cuda

@@ -1,0 +1,211 @@
+// Layer norm over the rows of (rows, width). The backward pass finds dx along the rows, and then
+// the parameters' gradients down the columns.
+
+#include "common/norm.h"
+#include "cuda/column.cuh"
+#include "cuda/row.cuh"
+#include "cuda/targets.h"
+
+namespace jaxdnn::cuda {
+namespace {
+
+constexpr int kRing = 4;
+
+template <typename T>
+struct Problem {
+  using A = Wide<T>;
+
+  Activation activation;
+  int64_t rows;  // In a group.
+  const T *x, *residual, *dy;
+  const A *scale, *bias;
+  A *mean, *rstd, *dscale, *dbias;
+  T *y, *dx, *dz;  // dz is the gradient before the activation.
+
+  explicit Problem(const Call& call) : activation(call) {
+    const Buffer& input = call.Get("x");
+    rows = input.shape[0];
+    auto full = [&](const char* name) { return call.Optional<T>(name, input.type, input.shape); };
+    auto wide = [&](const char* name) {
+      return call.Optional<A>(name, Widen(input.type), {input.shape[1]});
+    };
+    x = full("x"), residual = full("residual"), dy = full("dy");
+    y = full("y"), dx = full("dx"), dz = full("dz");
+    scale = wide("scale"), bias = wide("bias"), dscale = wide("dscale"), dbias = wide("dbias");
+    mean = call.Data<A>("mean", Widen(input.type), {rows});
+    rstd = call.Data<A>("rstd", Widen(input.type), {rows});
+  }
+};
+
+// The terms of z = n * scale + bias + residual, for one row.
+template <typename T, int V>
+struct Affine {
+  using A = Wide<T>;
+  const Problem<T>& p;
+  const Row<T, V>& row;
+  int64_t parameters;
+
+  __device__ Affine(const Problem<T>& problem, const Row<T, V>& row, int64_t width)
+      : p(problem), row(row), parameters(row.index < p.rows ? 0 : row.index / p.rows * width) {}
+
+  __device__ __forceinline__ void Scale(int column, A (&values)[V]) const {
+    A scale[V];
+    if (p.scale)
+      Load(p.scale + parameters + column, scale), Each<V>([&](int i) { values[i] *= scale[i]; });
+  }
+
+  __device__ __forceinline__ void Apply(int column, A (&values)[V]) const {
+    A term[V] = {};
+    auto add = [&] { Each<V>([&](int i) { values[i] += term[i]; }); };
+    Scale(column, values);
+    if (p.bias) Load(p.bias + parameters + column, term), add();
+    if (p.residual) Load(row.Of(p.residual) + column, term), add();
+  }
+};
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kMostRowThreads, 2)
+    LayerNormKernel(const __grid_constant__ RowPlan plan, const __grid_constant__ Problem<T> p,
+                    Wide<T> eps) {
+  using A = Wide<T>;
+  using Moments = Tuple<A, 3>;  // The count, the mean, and the sum of squared deviations.
+  const Row<T, V> row(plan);
+  typename Row<T, V>::Held held;
+  // As in batch norm, each thread measures from its own first element.
+  A count = 0, shift = 0, sum = 0, squares = 0;
+  for (int round = 0; round < plan.rounds; ++round) {
+    row.Fetch(p.x, round, held);
+    row.ForEach(round, [&](int k, int) {
+      A x[V];
+      held[k].To(x);
+      if (round == 0 && k == 0) shift = x[0];
+      count += V;
+      Each<V>([&](int i) { sum += x[i] - shift, squares += (x[i] - shift) * (x[i] - shift); });
+    });
+  }
+  const A gap = sum / Max<A>(count, 1);
+  const Moments own = {{count, shift + gap, Max<A>(squares - gap * sum, 0)}};
+  const Moments all = row.Reduce(own, {}, [](Moments a, Moments b) {
+    if (b[0] > 0) MergeMoments(a[0], a[1], a[2], b[0], b[1], b[2]);
+    a[0] += b[0];
+    return a;
+  });
+  const A mean = all[1], rstd = 1 / sqrt(all[2] / plan.width + eps);
+  if (row.Leads()) p.mean[row.index] = mean, p.rstd[row.index] = rstd;
+
+  const Affine<T, V> affine(p, row, plan.width);
+  for (int round = plan.rounds - 1; round >= 0; --round) {
+    if (round < plan.rounds - 1) row.Fetch(p.x, round, held);
+    row.ForEach(round, [&](int k, int column) {
+      A z[V];
+      held[k].To(z);
+      Each<V>([&](int i) { z[i] = (z[i] - mean) * rstd; });
+      affine.Apply(column, z);
+      p.activation.Apply(z);
+      Store(row.Of(p.y) + column, z);
+    });
+  }
+}
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kMostRowThreads)
+    LayerNormGradKernel(const __grid_constant__ RowPlan plan,
+                        const __grid_constant__ Problem<T> p) {
+  using A = Wide<T>;
+  const Row<T, V> row(plan);
+  const Affine<T, V> affine(p, row, plan.width);
+  const A mean = row.Exists() ? p.mean[row.index] : 0, rstd = row.Exists() ? p.rstd[row.index] : 0;
+  typename Row<T, V>::Held xs, dzs;
+  auto normalise = [&](int k, A(&n)[V]) {
+    xs[k].To(n);
+    Each<V>([&](int i) { n[i] = (n[i] - mean) * rstd; });
+  };
+  Tuple<A, 2> sums = {};
+  for (int round = 0; round < plan.rounds; ++round) {
+    row.Fetch(p.x, round, xs), row.Fetch(p.dy, round, dzs);
+    row.ForEach(round, [&](int k, int column) {
+      A n[V], dz[V];
+      dzs[k].To(dz);
+      if (p.dz) {
+        normalise(k, n), affine.Apply(column, n);
+        p.activation.Backward(n, dz);
+        *Packs<V>(row.Of(p.dz) + column) = dzs[k] = Pack<T, V>::From(dz);
+      }
+      normalise(k, n), affine.Scale(column, dz);
+      Each<V>([&](int i) { sums[0] += dz[i], sums[1] += dz[i] * n[i]; });
+    });
+  }
+  sums = row.Sum(sums);
+  const A offset = sums[0] / plan.width, slope = sums[1] / plan.width;
+  for (int round = plan.rounds - 1; round >= 0; --round) {
+    if (round < plan.rounds - 1)
+      row.Fetch(p.x, round, xs), row.Fetch(p.dz ? p.dz : p.dy, round, dzs);
+    row.ForEach(round, [&](int k, int column) {
+      A n[V], dx[V];
+      normalise(k, n), dzs[k].To(dx), affine.Scale(column, dx);
+      Each<V>([&](int i) { dx[i] = (dx[i] - offset - slope * n[i]) * rstd; });
+      Store(row.Of(p.dx) + column, dx);
+    });
+  }
+}
+
+template <typename T, int V>
+__global__ void __launch_bounds__(kColumnThreads, 1)
+    LayerNormSumsKernel(const __grid_constant__ ColumnPlan plan,
+                        const __grid_constant__ Problem<T> p) {
+  using A = Wide<T>;
+  using P = Pack<T, V>;
+  const Slots<A, kRing> means(0, kRing), rstds(kSpareSlots / 2, kRing);
+  const Slots<P, kRing> xs(kSpareSlots, kRing), dzs(kSpareSlots + kRing, kRing);
+  for (int wave = 0, waves = Column<T, V>::Waves(plan); wave < waves; ++wave) {
+    const Column<T, V> column(plan, wave);
+    const int64_t first_row = column.At(0) / plan.channels;
+    A dscale[V] = {}, dbias[V] = {};
+    Sweep<kRing>(
+        column.steps,
+        [&](int step) {
+          const int64_t row = first_row + int64_t{step} * plan.splits * plan.lanes;
+          CopyAsync(&means[step], p.mean + row), CopyAsync(&rstds[step], p.rstd + row);
+          CopyAsync(&xs[step], Packs<V>(p.x + column.At(step)));
+          CopyAsync(&dzs[step], Packs<V>((p.dz ? p.dz : p.dy) + column.At(step)));
+        },
+        [&](int step) {
+          A x[V], dz[V];
+          P(xs[step]).To(x), P(dzs[step]).To(dz);
+          const A mean = means[step], rstd = rstds[step];
+          Each<V>([&](int i) { dbias[i] += dz[i], dscale[i] += dz[i] * (x[i] - mean) * rstd; });
+        });
+    column.SumUnit(dscale, dbias);
+    if (column.Leads())
+      Store(p.dscale + column.channel, dscale), Store(p.dbias + column.channel, dbias);
+  }
+}
+
+}  // namespace
+
+void LayerNorm(const Call& call) {
+  Require(call.Has("y"), "the buffer y is missing");
+  DispatchRows(call, call.Get("x", 2), [&](auto vector, const RowPlan& plan) {
+    using T = typename decltype(vector)::Type;
+    Launch(call, LayerNormKernel<T, vector.V>, plan.grid, plan, Problem<T>(call), call.Real("eps"));
+  });
+}
+
+void LayerNormGrad(const Call& call) {
+  const Buffer& x = call.Get("x", 2);
+  Require(call.Has("dy") && call.Has("dx") && call.Has("dscale") == call.Has("dbias") &&
+              call.Has("dz") == (Activation(call).kind != Activation::kNone),
+          "it takes dy, and returns dx, dz if there is an activation, and both sums or neither");
+  DispatchRows(call, x, [&](auto vector, const RowPlan& plan) {
+    using T = typename decltype(vector)::Type;
+    constexpr int V = vector.V;
+    const Problem<T> p(call);
+    Launch(call, LayerNormGradKernel<T, V>, plan.grid, plan, p);
+    if (!call.Has("dscale")) return;
+    const ColumnPlan columns = PlanColumns(
+        call, {call.groups, x.shape[0], x.shape[1], 1, x.type, V, 2, 2, kRing, true, false});
+    Launch(call, LayerNormSumsKernel<T, V>, columns.grid, columns, p);
+  });
+}
+
+}  // namespace jaxdnn::cuda

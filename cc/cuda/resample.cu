@@ -1,0 +1,153 @@
+// A sparse matrix along each spatial axis of (batch, d, h, w, channels): average pools, resizes
+// and, with the matrices transposed, their gradients.
+//
+// Along d and w, output o is the sum of weights[o, k] * x[starts[o] + k]. A thread computes kRows
+// outputs along h, which share their sums along w, so there the tables describe blocks of rows:
+// output kRows * b + r is the sum of weights[b, k, r] * x[starts[b] + k]. A weight of zero skips
+// its input, which may be infinite. Every group has the same tables.
+
+#include "common/window.h"
+#include "cuda/indexer.cuh"
+#include "cuda/intrinsics.cuh"
+#include "cuda/pack.cuh"
+#include "cuda/targets.h"
+
+namespace jaxdnn::cuda {
+namespace {
+
+constexpr int kRows = 4;
+constexpr int kThreads = 128;
+
+template <typename A>
+struct Table {
+  int in, out, taps;
+  const int32_t* starts;
+  const A* weights;
+
+  Table(const Call& call, const std::string& axis, int64_t inputs, int64_t outputs, int block)
+      : in(inputs), out(outputs) {
+    const Buffer& given = call.Get("weights_" + axis, 3);
+    const int64_t blocks = CeilDiv(outputs, block);
+    Require(Max(inputs, outputs) < kLongestAxis && given.shape[1] <= inputs && given.shape[1] > 0,
+            "the table of axis ", axis, " does not fit x");
+    taps = given.shape[1];
+    starts = call.Data<int32_t>("starts_" + axis, DType::kI32, {blocks});
+    weights = call.Data<A>(given.name, Widen(call.Get("x").type), {blocks, taps, block});
+  }
+
+  __device__ int Start(int i) const { return Clamp(starts[i], 0, in - taps); }
+};
+
+template <typename A>
+struct Problem {
+  Table<A> d, h, w;
+  int channels;
+};
+
+// The taps along w are taken kTaps at a time.
+template <typename In, typename Out, int V, int kTaps>
+__global__ void __launch_bounds__(kThreads)
+    ResampleKernel(const __grid_constant__ Problem<Wide<In>> p, const Indexer<4> indexer,
+                   const In* __restrict__ x, Out* __restrict__ y) {
+  using A = Wide<In>;
+  int64_t n;
+  int point[4];
+  if (!indexer.Locate(n, point)) return;
+  const int c = point[0] * V, ow = point[1], block = point[2], od = point[3];
+  const int64_t pitch = int64_t{p.w.in} * p.channels;
+  const In* corner = x + ((n * p.d.in + p.d.Start(od)) * p.h.in + p.h.Start(block)) * pitch +
+                     int64_t{p.w.Start(ow)} * p.channels + c;
+  const A* row_weights = p.h.weights + int64_t{block} * p.h.taps * kRows;
+
+  A sums[kRows][V] = {};
+#pragma unroll 1
+  for (int kd = 0; kd < p.d.taps; ++kd) {
+    const A plane_weight = p.d.weights[int64_t{od} * p.d.taps + kd];
+#pragma unroll 1
+    for (int chunk = 0; chunk < p.w.taps; chunk += kTaps) {
+      A weights[kTaps];
+      Each<kTaps>([&](int k) {
+        const bool real = chunk + k < p.w.taps;
+        weights[k] = real ? p.w.weights[int64_t{ow} * p.w.taps + chunk + k] * plane_weight : 0;
+      });
+      const In* column = corner + int64_t{kd} * p.h.in * pitch + int64_t{chunk} * p.channels;
+      auto fetch = [&](int kh, Pack<In, V>(&packs)[kTaps]) {
+        Each<kTaps>([&](int k) {
+          if (weights[k] != 0 && kh < p.h.taps)
+            packs[k] = *Packs<V>(column + kh * pitch + k * p.channels);
+        });
+      };
+      auto add = [&](int kh, const Pack<In, V>(&packs)[kTaps]) {
+        A line[V] = {}, shares[kRows];
+        Load(row_weights + kh * kRows, shares);
+        Each<kTaps>([&](int k) {
+          A values[V];
+          packs[k].To(values);
+          Each<V>([&](int i) { line[i] += weights[k] * values[i]; });
+        });
+        Each<kRows>([&](int r) {
+          if (shares[r] != 0) Each<V>([&](int i) { sums[r][i] += shares[r] * line[i]; });
+        });
+      };
+      // The next rows load while one is summed.
+      constexpr int kAhead = kTaps == 1 ? 4 : 2;
+      Pack<In, V> ahead[kAhead][kTaps] = {};
+      Each<kAhead>([&](int j) { fetch(j, ahead[j]); });
+#pragma unroll 1
+      for (int kh = 0; kh < p.h.taps; kh += kAhead) {
+        Each<kAhead>([&](int j) {
+          if (kh + j < p.h.taps) add(kh + j, ahead[j]), fetch(kh + j + kAhead, ahead[j]);
+        });
+      }
+    }
+  }
+
+  const int64_t out_pitch = int64_t{p.w.out} * p.channels;
+  Out* result =
+      y + ((n * p.d.out + od) * p.h.out + block * kRows) * out_pitch + int64_t{ow} * p.channels + c;
+  Each<kRows>([&](int r) {
+    if (block * kRows + r < p.h.out) Store(result + r * out_pitch, sums[r]);
+  });
+}
+
+}  // namespace
+
+void Resample(const Call& call) {
+  const Buffer &x = call.Get("x", 5), &y = call.Get("y", 5);
+  const int64_t channels = x.shape[4];
+  Require(x.shape[0] == y.shape[0] && channels == y.shape[4] && channels < kLongestAxis / 4,
+          "x and y do not fit together");
+  // Half precision may pass through float32 between two calls that each take one axis.
+  const DType narrow = SizeOf(x.type) < SizeOf(y.type) ? x.type : y.type;
+  Require(Widen(x.type) == Widen(y.type) &&
+              (x.type == y.type || x.type == DType::kF32 || y.type == DType::kF32),
+          "the types of x and y do not fit together");
+  DispatchVector(call, narrow, channels, [&](auto vector) {
+    using T = typename decltype(vector)::Type;
+    using A = Wide<T>;
+    constexpr int V = vector.V;
+    const Problem<A> p = {{call, "d", x.shape[1], y.shape[1], 1},
+                          {call, "h", x.shape[2], y.shape[2], kRows},
+                          {call, "w", x.shape[3], y.shape[3], 1},
+                          static_cast<int>(channels)};
+    const Indexer<4> indexer(call.groups * x.shape[0],
+                             {channels / V, p.w.out, CeilDiv(p.h.out, kRows), p.d.out});
+    auto launch = [&](auto in, auto out, auto taps) {
+      using In = typename decltype(in)::Type;
+      using Out = typename decltype(out)::Type;
+      Launch(call, ResampleKernel<In, Out, V, decltype(taps)::value>, indexer.grid(kThreads), p,
+             indexer, static_cast<const In*>(x.data), static_cast<Out*>(y.data));
+    };
+    const Tag<T> same;
+    const std::integral_constant<int, 1> one;
+    if (x.type != narrow) return launch(Tag<A>(), same, one);
+    if (y.type != narrow) return launch(same, Tag<A>(), one);
+    if (p.w.taps == 1) return launch(same, same, one);
+    if (p.w.taps == 2) return launch(same, same, std::integral_constant<int, 2>());
+    if (p.w.taps % 3 == 0 || p.w.taps == 5)
+      return launch(same, same, std::integral_constant<int, 3>());
+    launch(same, same, std::integral_constant<int, 4>());
+  });
+}
+
+}  // namespace jaxdnn::cuda

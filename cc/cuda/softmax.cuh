@@ -1,0 +1,52 @@
+// The first pass of a softmax, which the cross-entropy shares.
+
+#pragma once
+
+#include "cuda/row.cuh"
+
+namespace jaxdnn::cuda {
+
+// What to subtract before exponentiating. While all is -inf, that would give NaN.
+template <typename A>
+__device__ __forceinline__ A Pivot(A top) {
+  return top == -INFINITY ? 0 : top;
+}
+
+// Returns the row's maximum, the sum of exp(x - maximum) and, if N is 3, the sum of x - origin.
+// read(k, column, values) unpacks held[k]. The last round stays in `held`.
+template <int N, typename T, int V, typename Read>
+__device__ __forceinline__ Tuple<Wide<T>, N> SumExponentials(const Row<T, V>& row, int rounds,
+                                                             const T* x,
+                                                             typename Row<T, V>::Held& held,
+                                                             Read read, Wide<T> origin = 0) {
+  using A = Wide<T>;
+  using Part = Tuple<A, N>;
+  const Part nothing = {{-INFINITY}};
+  Part part = nothing;
+  for (int round = 0; round < rounds; ++round) {
+    row.Fetch(x, round, held);
+    A values[kHeld<V>][V], top = part[0];
+    row.ForEach(round, [&](int k, int column) {
+      read(k, column, values[k]);
+      Each<V>([&](int i) { top = fmax(top, values[k][i]); });
+    });
+    const A pivot = Pivot(top);
+    part[1] *= Exp(part[0] - pivot);
+    part[0] = top;
+    row.ForEach(round, [&](int k, int) {
+      Each<V>([&](int i) {
+        part[1] += Exp(values[k][i] - pivot);
+        if constexpr (N == 3) part[2] += values[k][i] - origin;
+      });
+    });
+  }
+  return row.Reduce(part, nothing, [](Part a, Part b) {
+    const A top = fmax(a[0], b[0]);
+    a[1] = a[1] * Exp(a[0] - Pivot(top)) + b[1] * Exp(b[0] - Pivot(top));
+    a[0] = top;
+    if constexpr (N == 3) a[2] += b[2];
+    return a;
+  });
+}
+
+}  // namespace jaxdnn::cuda

@@ -1,0 +1,70 @@
+"""The activations as ops of their own. Under `None` they are left to XLA, which fuses them."""
+
+from typing import Any
+
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdnn._ops import activation
+from jaxdnn._ops.arguments import Checker
+from jaxdnn._ops.epilogue import EpilogueSpec, activation_kernel
+from jaxdnn._ops.prelu import prelu
+
+_NAMES = ("relu", "relu6", "clipped_relu", "leaky_relu", "sigmoid", "tanh")
+_KERNELS = {name: activation_kernel(name)[0] for name in _NAMES}
+
+
+def _apply(op: str, x: Any, implementation: str | None, parameter: Any = None) -> Array:
+    check = Checker(op, implementation)
+    x = check.floats("x", x)
+    fused, _ = activation.parse(check, op if parameter is None else (op, parameter), x.dtype)
+    # Any axis may be sharded, so all but the last are the batch.
+    batch_ndim = max(x.ndim - 1, 0)
+    return _KERNELS[op](EpilogueSpec(fused), implementation, dict(x=x), batch_ndim=batch_ndim).y
+
+
+def relu(x: ArrayLike, *, implementation: str | None = None) -> Array:
+    """`max(x, 0)`, with a gradient of 0 at 0."""
+    return _apply("relu", x, implementation)
+
+
+def relu6(x: ArrayLike, *, implementation: str | None = None) -> Array:
+    """`clipped_relu(x, 6)`."""
+    return _apply("relu6", x, implementation)
+
+
+def clipped_relu(x: ArrayLike, ceiling: float, *, implementation: str | None = None) -> Array:
+    """`min(max(x, 0), ceiling)`, with a gradient of 0 at both kinks."""
+    return _apply(
+        "clipped_relu", x, implementation, Checker("clipped_relu", None).real("ceiling", ceiling, 0)
+    )
+
+
+def leaky_relu(
+    x: ArrayLike, slope: ArrayLike = 0.01, *, implementation: str | None = None
+) -> Array:
+    """`x` where `x >= 0`, and otherwise `slope * x`. A slope that is an array makes it `prelu`."""
+    if isinstance(slope, Array):
+        return prelu(x, slope, implementation=implementation)
+    return _apply("leaky_relu", x, implementation, Checker("leaky_relu", None).real("slope", slope))
+
+
+def sigmoid(x: ArrayLike, *, implementation: str | None = None) -> Array:
+    """`1 / (1 + exp(-x))`."""
+    return _apply("sigmoid", x, implementation)
+
+
+def tanh(x: ArrayLike, *, implementation: str | None = None) -> Array:
+    """The hyperbolic tangent."""
+    return _apply("tanh", x, implementation)
+
+
+activation.KNOWN.update(
+    {
+        relu: "relu",
+        relu6: "relu6",
+        leaky_relu: ("leaky_relu", 0.01),
+        sigmoid: "sigmoid",
+        tanh: "tanh",
+    }
+)

@@ -1,0 +1,122 @@
+"""`layer_norm`."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from jaxdnn._core.call import Arrays
+from jaxdnn._core.derivatives import Backward
+from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.site import Site
+from jaxdnn._ops import activation as activations
+from jaxdnn._ops.activation import Activation, ActivationLike
+from jaxdnn._ops.arguments import Checker, like, wide_type, widen
+from jaxdnn._ops.epilogue import column_workspace
+from jaxdnn._ops.norm.definition import moments
+from jaxdnn._ops.rows import Rows, leading_ndim, native_rows
+
+
+@dataclass(frozen=True)
+class LayerNormSpec:
+    axes: tuple[int, ...]
+    eps: float
+    activation: Activation
+
+
+def _normalise(spec: LayerNormSpec, a: Arrays) -> tuple[Array, dict[str, Array]]:
+    """The activation's input, and the statistics."""
+    x = widen(a.x)
+    others = [axis for axis in range(-x.ndim, 0) if axis not in spec.axes]
+    mean, var, _ = moments(x, spec.axes, sampled=spec.axes[0])
+    rstd = lax.rsqrt(var + spec.eps)
+    z = (x - mean) * rstd
+    z = z if a.scale is None else z * jnp.expand_dims(a.scale, others)
+    z = z if a.bias is None else z + jnp.expand_dims(a.bias, others)
+    z = z if a.residual is None else z + widen(a.residual)
+    return z, dict(mean=mean.squeeze(spec.axes), rstd=rstd.squeeze(spec.axes))
+
+
+def _definition(spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
+    z, statistics = _normalise(spec, a)
+    return statistics | dict(y=spec.activation(z).astype(a.x.dtype))
+
+
+def _saves(spec: LayerNormSpec, operands: Collection[str]) -> str:
+    return "x scale? bias? mean rstd" + " residual?" * bool(spec.activation)
+
+
+def _gradient_definition(spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
+    moving = {name: a[name] for name in ("x", "scale", "bias") if name in a}
+    z, pull_back = jax.vjp(lambda m: _normalise(spec, Arrays(a | m))[0], moving)
+    dz = spec.activation.backward(z, widen(a.dy))
+    gradients = {f"d{name}": value for name, value in pull_back(dz)[0].items()}
+    return gradients | {"dresidual": dz.astype(a.dy.dtype)}
+
+
+def _operands(rows: Rows, a: Arrays) -> dict[str, Array]:
+    return {k: rows.of(v) if k in ("x", "residual", "dy") else v.ravel() for k, v in a.items()}
+
+
+def _native(site: Site, spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
+    rows = native_rows(site, a.x, spec.axes)
+    operands, statistic = _operands(rows, a), like([rows.count], wide_type(a.x.dtype))
+    results = dict(y=operands["x"], mean=statistic, rstd=statistic)
+    out = site.run("layer_norm", operands, results, eps=spec.eps, **spec.activation.attributes)
+    return {k: (rows.restore if k == "y" else rows.restore_reduced)(v) for k, v in out.items()}
+
+
+def _native_gradient(site: Site, spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
+    rows = native_rows(site, a.x, spec.axes)
+    operands = _operands(rows, a)
+    names = ("dscale", "dbias") if site.wants("dscale") or site.wants("dbias") else ()
+    sums = dict.fromkeys(names, like([rows.width], wide_type(a.x.dtype)))
+    out = site.run(
+        "layer_norm_grad",
+        operands,
+        dict(dx=operands["x"], dz=operands["x"] if spec.activation else None) | sums,
+        workspace=column_workspace(site, rows.width, a.x.dtype) if sums else 0,
+        **spec.activation.attributes,
+    )
+    features = [a.x.shape[axis] for axis in spec.axes]
+    gradients = {name: site.shards.sum(out[name]).reshape(features) for name in names}
+    dresidual = rows.restore(out["dz"]) if spec.activation else a.dy
+    return gradients | dict(dx=rows.restore(out["dx"]), dresidual=dresidual)
+
+
+_CUDA = ("cuda", "native")
+_KERNEL = Kernel("layer_norm", _definition, {_CUDA: _native}, batched="x residual y mean rstd")
+Backward(_KERNEL, _gradient_definition, {_CUDA: _native_gradient}, saves=_saves)
+
+
+def layer_norm(
+    x: ArrayLike,
+    scale: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    *,
+    eps: float = 1e-5,
+    axis: int | tuple[int, ...] = -1,
+    residual: ArrayLike | None = None,
+    activation: ActivationLike = None,
+    implementation: str | None = None,
+) -> Array:
+    """Normalises over `axis`, one or several. `scale` and `bias` have the shape of those axes.
+
+    `residual`, `activation` and `implementation` are as in `conv`.
+    """
+    check = Checker("layer_norm", implementation)
+    x = check.floats("x", x)
+    axes = check.axes("axis", axis, x.ndim)
+    features = tuple(x.shape[a] for a in axes)
+    fused, afterwards = activations.parse(check, activation, x.dtype)
+    operands = dict(
+        x=x,
+        scale=check.parameter("scale", scale, x, features),
+        bias=check.parameter("bias", bias, x, features),
+        residual=check.broadcast("residual", residual, x),
+    )
+    spec = LayerNormSpec(axes, check.real("eps", eps, 0), fused)
+    return afterwards(_KERNEL(spec, implementation, operands, batch_ndim=leading_ndim(x, axes)).y)

@@ -1,0 +1,85 @@
+"""`prelu`."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from jaxdnn._core.call import Arrays
+from jaxdnn._core.derivatives import Backward
+from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.site import Site
+from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.arguments import Checker, widen
+from jaxdnn._ops.epilogue import column_workspace
+from jaxdnn._ops.rows import Rows, leading_ndim
+
+
+@dataclass(frozen=True)
+class PreluSpec:
+    axis: int
+
+    def others(self, x: Array) -> list[int]:
+        return [a for a in range(-x.ndim, 0) if a != self.axis]
+
+
+def _definition(spec: PreluSpec, a: Arrays) -> Mapping[str, Array]:
+    x = widen(a.x)
+    y = jnp.where(x >= 0, x, x * jnp.expand_dims(a.slope, spec.others(x)))
+    return dict(y=y.astype(a.x.dtype))
+
+
+def _gradient_definition(spec: PreluSpec, a: Arrays) -> Mapping[str, Array]:
+    x, dy = widen(a.x), widen(a.dy)
+    dx = jnp.where(x >= 0, dy, dy * jnp.expand_dims(a.slope, spec.others(x)))
+    dslope = (jnp.where(x >= 0, 0, x) * jnp.where(x >= 0, 0, dy)).sum(spec.others(x))
+    return dict(dx=dx.astype(a.x.dtype), dslope=dslope)
+
+
+def _native(site: Site, spec: PreluSpec, a: Arrays) -> Mapping[str, Array]:
+    site.yield_to_next("XLA fuses an element-wise op into its neighbours")
+    rows = Rows(a.x, (spec.axis,))
+    operands = dict(x=rows.of(a.x), slope=a.slope)
+    out = site.run("activate", operands, dict(y=operands["x"]), **Activation().attributes)
+    return dict(y=rows.restore(out["y"]))
+
+
+def _native_gradient(site: Site, spec: PreluSpec, a: Arrays) -> Mapping[str, Array]:
+    site.yield_to_next("XLA fuses an element-wise op into its neighbours")
+    rows = Rows(a.x, (spec.axis,))
+    operands = dict(x=rows.of(a.x), dy=rows.of(a.dy), slope=a.slope)
+    out = site.run(
+        "activate_grad",
+        operands,
+        dict(sums=a.slope, dx=operands["x"] if site.wants("dx") else None),
+        workspace=column_workspace(site, rows.width, a.x.dtype),
+        **Activation().attributes,
+    )
+    gradients = dict(dslope=site.shards.sum(out["sums"]))
+    return gradients | ({"dx": rows.restore(out["dx"])} if site.wants("dx") else {})
+
+
+_CUDA = ("cuda", "native")
+_KERNEL = Kernel("prelu", _definition, {_CUDA: _native}, batched="x y")
+Backward(_KERNEL, _gradient_definition, {_CUDA: _native_gradient}, saves="x slope")
+
+
+def prelu(
+    x: ArrayLike, slope: ArrayLike, *, axis: int = -1, implementation: str | None = None
+) -> Array:
+    """`x` where `x >= 0`, and otherwise `slope * x`, with a slope that can be learnt.
+
+    `slope` is one value, or one for each channel along `axis`.
+    """
+    check = Checker("prelu", implementation)
+    x = check.floats("x", x)
+    array = jnp.atleast_1d(x)
+    at = check.axis("axis", axis, array.ndim)
+    slopes = check.parameter("slope", check.array("slope", slope), x, (), (1,), (array.shape[at],))
+    assert slopes is not None
+    at = -1 if slopes.size == 1 else at
+    operands = dict(x=array, slope=jnp.broadcast_to(slopes, (array.shape[at],)))
+    out = _KERNEL(PreluSpec(at), implementation, operands, batch_ndim=leading_ndim(array, (at,)))
+    return out.y.reshape(x.shape)

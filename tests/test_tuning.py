@@ -1,0 +1,100 @@
+"""How cuDNN's algorithm is chosen, and the cache of those choices. Each run is a fresh process."""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import pytest
+
+import jaxdnn
+from jaxdnn._core.kernel import Kernel
+from support import assert_close, cases, normal, with_gradients
+
+pytestmark = pytest.mark.gpu
+
+
+def step(**options):
+    f = lambda x, w: jaxdnn.conv(x, w, padding=1, precision="highest", **options)
+    return jax.jit(with_gradients(f))
+
+
+def arrays():
+    return normal(16, 20, 20, 32), normal(3, 3, 32, 48, scale=0.02)
+
+
+def in_a_fresh_process(cache, **env):
+    """The number of problems that it tuned, and a digest of its results."""
+    env = os.environ | dict(env, JAXDNN_CACHE_DIR=str(cache), JAXDNN_LOG_TUNING="1")
+    done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr.count("jaxdnn: tuned"), done.stdout
+
+
+def test_results_persist_and_damage_costs_only_a_retune(tmp_path):
+    with ThreadPoolExecutor() as pool:  # Two processes fill one cache at once.
+        assert max(tuned for tuned, _ in pool.map(in_a_fresh_process, [tmp_path] * 2)) > 0
+    files = sorted((tmp_path / "tuning-1").iterdir())
+    assert len(files) == 3
+    header, key, _ = files[0].read_text().splitlines()
+    assert header == "jaxdnn tuning 1" and re.match(r"NVIDIA .* cudnn=9\d+ conv", key)
+    files[0].write_text(f"{header}\n{key}\n7 3 999 123456\n")
+    files[1].write_bytes(b"\xff\x00 not ours")
+    assert in_a_fresh_process(tmp_path)[0] == 2
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "file").touch()
+    assert in_a_fresh_process(tmp_path / "file")[0] == 3
+
+
+@cases(
+    "env",
+    [{"JAXDNN_DETERMINISTIC": "1"}, {"XLA_FLAGS": "--xla_gpu_deterministic_ops=true"}],
+    ids=str,
+)
+def test_determinism_never_chooses_by_timing(tmp_path, env):
+    with ThreadPoolExecutor() as pool:
+        first, second = pool.map(lambda name: in_a_fresh_process(tmp_path / name, **env), "ab")
+    assert first == second and first[0] == 0 and not list(tmp_path.iterdir())
+
+
+def test_without_autotune_nothing_is_timed(tmp_path):
+    assert in_a_fresh_process(tmp_path, JAXDNN_AUTOTUNE="0")[0] == 0
+
+
+@cases("limit", [0, 100_000])
+def test_the_workspace_limit_is_honoured(limit):
+    with jaxdnn.config(workspace_limit=limit):
+        lowered = step().lower(*arrays())
+    sizes = re.findall(r"tensor<(\d+)xui8>", lowered.as_text())
+    assert "jaxdnn_cudnn_conv" in lowered.as_text() and all(int(size) <= limit for size in sizes)
+    assert_close(lowered.compile()(*arrays()), step(implementation="xla")(*arrays()), 1e-4)
+
+
+def test_where_cudnn_has_no_plan_none_still_answers():
+    x = normal(4, 5, 5, 3, dtype="bfloat16")
+    f = lambda name: jaxdnn.batch_norm(x, training=True, implementation=name)[0]
+    with pytest.raises(jaxdnn.Unsupported, match="cuDNN has no plan"):
+        f("cudnn")
+    with jaxdnn.config(implementation="cudnn"):
+        assert_close(f(None), f("xla"), 1e-2)
+
+
+def test_a_cudnn_failure_is_an_exception_with_the_call_and_its_status():
+    def native(site, spec, a):
+        return site.run("cudnn_lrn", a, dict(y=a.x), size=99, alpha=1.0, beta=1.0, k=1.0)
+
+    kernel = Kernel("broken", lambda _, a: dict(y=a.x), {("cuda", "cudnn"): native}, batched="x y")
+    with pytest.raises(Exception, match="cudnnSetLRNDescriptor failed with CUDNN_STATUS_BAD_PARAM"):
+        np.asarray(kernel(None, "cudnn", dict(x=normal(2, 3, 4))).y)
+    assert np.isfinite(step()(*arrays())[0]).all()
+
+
+if __name__ == "__main__":
+    results = jax.tree.leaves(step(implementation="cudnn")(*arrays()))
+    print(hashlib.sha256(b"".join(np.asarray(r).tobytes() for r in results)).hexdigest())
