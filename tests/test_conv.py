@@ -158,6 +158,17 @@ def test_each_depthwise_kernel(implementation, window, stride):
     check_conv(jaxdnn.conv, *shapes, implementation, "bfloat16", activation="relu6", **options)
 
 
+@each_implementation("conv", without=["cudnn", "xla"])
+@cases(
+    "window, dilation, padding",
+    [(3, (2, 3), [(2, 0), (1, 5)]), (5, 1, [(0, 0)] * 2), (7, (3, 1), [(20, 9), (3, 3)])],
+    ids=str,
+)
+def test_dilated_and_unevenly_padded_square_depthwise(implementation, window, dilation, padding):
+    options = dict(groups=136, padding=padding, dilation=dilation)
+    check_conv(jaxdnn.conv, (2, 136, 45, 11), (136, 1, window, window), implementation, **options)
+
+
 @each
 @cases("activation", ACTIVATIONS, ids=str)
 def test_fused_activations(implementation, activation):

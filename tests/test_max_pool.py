@@ -19,7 +19,7 @@ def check_pool(implementation, shape, window, dtype="float32", layout=LAYOUTS[0]
 
 @each
 @cases("dtype", DTYPES)
-@cases("window, stride, padding", [(3, 2, 1), (2, 2, 0), (5, 1, 2)])
+@cases("window, stride, padding", [(3, 2, 1), (2, 2, 0), (5, 1, 2), (3, 1, 1)])
 def test_types(implementation, dtype, window, stride, padding):
     check_pool(
         implementation, (3, 16, 13, 10), (window,) * 2, dtype, stride=stride, padding=padding

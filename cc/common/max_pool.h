@@ -37,7 +37,7 @@ struct MaxPoolProblem {
   // Calls f(position, code) for each input that an output reads, in order.
   template <typename Winner, typename F>
   JAXDNN_SHARED void ForEachTap(int od, int oh, int ow, F f) const {
-    window.ForEachTap<int>(od, oh, ow, [&](int position, int tap) {
+    window.ForEachTap<int, (sizeof(Winner) > 1)>(od, oh, ow, [&](int position, int tap) {
       f(position, sizeof(Winner) == 1 ? tap : position);
     });
   }
@@ -47,7 +47,7 @@ struct MaxPoolProblem {
   template <typename Winner, typename F>
   JAXDNN_SHARED void ForEachReader(int id, int ih, int iw, F f) const {
     const int own = window.InputAt(0, id, ih, iw);
-    window.ForEachReader(id, ih, iw, [&](int64_t position, int tap) {
+    window.ForEachReader<(sizeof(Winner) > 1)>(id, ih, iw, [&](int64_t position, int tap) {
       f(position, sizeof(Winner) == 1 ? tap : own);
     });
   }

@@ -21,6 +21,7 @@ struct NormProblem {
 
   int64_t samples, rows, channels, pooled;
   A eps;
+  A share;  // Of one element in a statistic.
   Activation activation;
   const T* x;
   const T* residual;
@@ -38,6 +39,7 @@ struct NormProblem {
     pooled = call.Integer("pooled");
     Require(pooled > 0 && channels % pooled == 0, "pooled must divide the channels");
     eps = call.Real("eps");
+    share = 1.0 / (rows * pooled);
     x = static_cast<const T*>(input.data);
     residual = Full(call, "residual");
     scale = PerChannel(call, "scale");
@@ -53,7 +55,7 @@ struct NormProblem {
     }
   }
 
-  JAXDNN_SHARED A InverseStd(A variance) const { return 1 / std::sqrt(variance + eps); }
+  JAXDNN_SHARED A InverseStd(A variance) const { return InverseRoot(variance + eps); }
   JAXDNN_SHARED A Scale(int64_t i) const { return scale ? scale[i] : 1; }
   JAXDNN_SHARED A Bias(int64_t i) const { return bias ? bias[i] : 0; }
 
@@ -113,14 +115,5 @@ struct NormBackward : NormProblem<T> {
             "a mask or a residual needs the result dz");
   }
 };
-
-// The count, the mean and the sum of squared deviations of part of a channel.
-template <typename A>
-JAXDNN_SHARED void MergeMoments(A count, A& mean, A& squares, A other_count, A other_mean,
-                                A other_squares) {
-  const A share = other_count / (count + other_count), gap = other_mean - mean;
-  mean += gap * share;
-  squares += other_squares + (count > 0 ? gap * gap * count * share : 0);
-}
 
 }  // namespace jaxdnn

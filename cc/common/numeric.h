@@ -23,6 +23,9 @@ struct Tag {
   using Type = T;
 };
 
+template <int kValue>
+using Constant = std::integral_constant<int, kValue>;
+
 template <typename A, typename B>
 JAXDNN_SHARED constexpr auto CeilDiv(A a, B b) {
   return (a + b - 1) / b;
@@ -46,6 +49,8 @@ JAXDNN_SHARED constexpr T Clamp(T value, T low, T high) {
 JAXDNN_SHARED double Exp(double x) { return std::exp(x); }
 JAXDNN_SHARED double Reciprocal(double x) { return 1 / x; }
 
+JAXDNN_SHARED double InverseRoot(double x) { return 1 / std::sqrt(x); }
+
 // The GPU's approximations are good to a few units in the last place, and keep these ops
 // bound by memory.
 JAXDNN_SHARED float Exp(float x) {
@@ -63,6 +68,14 @@ JAXDNN_SHARED float Reciprocal(float x) {
   return x;
 #else
   return 1 / x;
+#endif
+}
+
+JAXDNN_SHARED float InverseRoot(float x) {
+#ifdef __CUDA_ARCH__
+  return rsqrtf(x);
+#else
+  return 1 / std::sqrt(x);
 #endif
 }
 

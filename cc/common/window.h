@@ -24,19 +24,27 @@ struct Axis {
 
   JAXDNN_SHARED bool Contains(int i) const { return unsigned(i) < unsigned(in); }
 
-  JAXDNN_SHARED int Start(int o) const { return window ? o * stride - low : int64_t{o} * in / out; }
+  // Only with kAdaptive may the window be 0, since its divisions would slow every kernel down.
+  template <bool kAdaptive = false>
+  JAXDNN_SHARED int Start(int o) const {
+    return kAdaptive && !window ? int64_t{o} * in / out : o * stride - low;
+  }
 
   // The taps of output o that lie inside the input.
+  template <bool kAdaptive = false>
   JAXDNN_SHARED Range Taps(int o) const {
-    const int start = Start(o);
-    if (!window) return {0, static_cast<int>(CeilDiv(int64_t{o + 1} * in, out)) - start};
+    const int start = Start<kAdaptive>(o);
+    if (kAdaptive && !window) {
+      return {0, static_cast<int>(CeilDiv(int64_t{o + 1} * in, out)) - start};
+    }
     return {by_dilation.Divide(Max(-start, 0) + dilation - 1),
             Min(window, by_dilation.Divide(Max(in - start, 0) + dilation - 1))};
   }
 
   // The outputs whose window spans input i.
+  template <bool kAdaptive = false>
   JAXDNN_SHARED Range Readers(int i) const {
-    if (!window) {
+    if (kAdaptive && !window) {
       return {static_cast<int>(int64_t{i} * out / in),
               static_cast<int>(CeilDiv(int64_t{i + 1} * out, in))};
     }
@@ -86,10 +94,10 @@ struct Window {
   }
 
   // Calls f(position in the image, tap) for each input that an output reads, in order.
-  template <typename Position = int64_t, typename F>
+  template <typename Position = int64_t, bool kAdaptive = false, typename F>
   JAXDNN_SHARED void ForEachTap(int od, int oh, int ow, F f) const {
-    const Range rd = d.Taps(od), rh = h.Taps(oh), rw = w.Taps(ow);
-    const int d0 = d.Start(od), h0 = h.Start(oh), w0 = w.Start(ow);
+    const Range rd = d.Taps<kAdaptive>(od), rh = h.Taps<kAdaptive>(oh), rw = w.Taps<kAdaptive>(ow);
+    const int d0 = d.Start<kAdaptive>(od), h0 = h.Start<kAdaptive>(oh), w0 = w.Start<kAdaptive>(ow);
     for (int kd = rd.begin; kd < rd.end; ++kd) {
       for (int kh = rh.begin; kh < rh.end; ++kh) {
         const Position row = InputAt(0, d0 + kd * d.dilation, h0 + kh * h.dilation, w0);
@@ -100,17 +108,22 @@ struct Window {
   }
 
   // Calls f(position in the image, tap) for each output that reads an input.
-  template <typename F>
+  // An adaptive window's taps have no meaning.
+  template <bool kAdaptive = false, typename F>
   JAXDNN_SHARED void ForEachReader(int id, int ih, int iw, F f) const {
-    const Range rd = d.Readers(id), rh = h.Readers(ih), rw = w.Readers(iw);
+    const Range rd = d.Readers<kAdaptive>(id), rh = h.Readers<kAdaptive>(ih),
+                rw = w.Readers<kAdaptive>(iw);
+    auto tap = [](const Axis& axis, int o, int i) {
+      return kAdaptive && !axis.window ? 0 : axis.Tap(o, i);
+    };
     for (int od = rd.begin; od < rd.end; ++od) {
       for (int oh = rh.begin; oh < rh.end; ++oh) {
-        const int kd = d.Tap(od, id), kh = h.Tap(oh, ih);
+        const int kd = tap(d, od, id), kh = tap(h, oh, ih);
         if (kd < 0 || kh < 0) continue;
         const int64_t row = OutputAt(0, od, oh, 0);
         const int first_tap = (kd * h.window + kh) * w.window;
         for (int ow = rw.begin; ow < rw.end; ++ow) {
-          if (const int kw = w.Tap(ow, iw); kw >= 0) f(row + ow, first_tap + kw);
+          if (const int kw = tap(w, ow, iw); kw >= 0) f(row + ow, first_tap + kw);
         }
       }
     }

@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
   using A = Wide<T>;
   using P = Pack<T, V>;
   const Slots<P, kRing> saveds(kSpareSlots, kRing), dys(kSpareSlots + kRing, kRing);
-  for (int wave = 0, waves = Column<T, V>::Waves(plan); wave < waves; ++wave) {
+  for (int wave = 0; wave < plan.waves; ++wave) {
     const Column<T, V> column(plan, wave);
     A slope[V] = {}, sums[V] = {}, unused[V] = {};
     if (p.slope && column.active) Load(p.slope + column.channel, slope);

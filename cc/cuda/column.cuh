@@ -8,19 +8,30 @@
 
 namespace jaxdnn::cuda {
 
-// Calls use(i) for each step, with fetch(i + kAhead) already under way.
-template <int kAhead, typename Fetch, typename Use>
-__device__ __forceinline__ void Sweep(int steps, Fetch fetch, Use use) {
+template <int kAhead, typename Fetch>
+__device__ __forceinline__ void StartSweep(int steps, Fetch fetch) {
+#pragma unroll 1
   for (int i = 0; i < kAhead; ++i) {
     if (i < steps) fetch(i);
     EndCopyBatch();
   }
+}
+
+template <int kAhead, typename Fetch, typename Use>
+__device__ __forceinline__ void FinishSweep(int steps, Fetch fetch, Use use) {
   for (int i = 0; i < steps; ++i) {
     AwaitCopies<kAhead - 1>();
     use(i);
     if (i + kAhead < steps) fetch(i + kAhead);
     EndCopyBatch();
   }
+}
+
+// Calls use(i) for each step, with fetch(i + kAhead) already under way.
+template <int kAhead, typename Fetch, typename Use>
+__device__ __forceinline__ void Sweep(int steps, Fetch fetch, Use use) {
+  StartSweep<kAhead>(steps, fetch);
+  FinishSweep<kAhead>(steps, fetch, use);
 }
 
 // A thread's private slots for one array. The first steps each keep a slot, and the rest share a
@@ -45,6 +56,7 @@ class Slots {
   int kept_;
 };
 
+// All 16 warps of a block run the code between two sweeps, so it is kept to few instructions.
 template <typename T, int V>
 class Column {
  public:
@@ -55,123 +67,110 @@ class Column {
   bool active;  // Whether the thread has channels at all.
 
   __device__ Column(const ColumnPlan& plan, int wave) : plan_(plan), wave_(wave) {
-    split_ = blockIdx.x % plan.splits;
-    lane_ = threadIdx.x / plan.tile;
-    column_ = threadIdx.x % plan.tile * V;
-    const int64_t unit = int64_t{wave} * (gridDim.x / plan.splits) + blockIdx.x / plan.splits;
-    const int64_t sample = unit / plan.tiles;
-    const int64_t within = (unit - sample * plan.tiles) * width() + column_;
-    const int64_t row = split_ * plan.lanes + lane_, stride = plan.splits * plan.lanes;
-    active = unit < plan.units && lane_ < plan.lanes && within < plan.channels;
-    channel = sample * plan.channels + within;
-    top_ = sample * plan.rows * plan.channels + within;
-    first_ = top_ + row * plan.channels;
-    pitch_ = stride * plan.channels;
-    steps = active ? CeilDiv(plan.rows - row, stride) : 0;
-  }
-
-  static __device__ int Waves(const ColumnPlan& plan) {
-    return CeilDiv(plan.units, gridDim.x / plan.splits);
+    int unit = blockIdx.x;
+    split_ = plan.by_splits.Peel(unit);
+    unit += wave * plan.units_per_wave;
+    lane_ = threadIdx.x;
+    column_ = plan.by_tile.Peel(lane_);
+    int sample = unit;
+    within_ = (int64_t{plan.by_tiles.Peel(sample)} * plan.tile + column_) * V;
+    active = unit < plan.units && lane_ < plan.lanes && within_ < plan.channels;
+    channel = sample * plan.channels + within_;
+    top_row_ = sample * plan.rows;
+    first_ = Row(0) * plan.channels + within_;
+    pitch_ = plan.splits * plan.lanes * plan.channels;
+    steps = active ? plan.steps + (split_ * plan.lanes + lane_ < plan.extra_rows) : 0;
   }
 
   __device__ int64_t At(int step) const { return first_ + step * pitch_; }
+  __device__ int64_t Row(int step) const {
+    return top_row_ + (int64_t{step} * plan_.splits + split_) * plan_.lanes + lane_;
+  }
 
-  // Where the first row has the first channel of the run that holds this thread's channel i.
-  __device__ int64_t Corner(int i) const { return top_ + i - (column_ + i) % plan_.pooled; }
+  // Reads any row of the unit. Each channel gets the value of the first channel of its run.
+  __device__ void LoadOfRuns(const T* x, int64_t row, A (&values)[V]) const {
+    const T* own = x + (top_row_ + row) * plan_.channels + within_;
+    if (plan_.pooled == 1) return Load(own, values);
+    Each<V>([&](int i) {
+      int run = column_ * V + i;
+      values[i] = A(own[i - plan_.by_pooled.Peel(run)]);
+    });
+  }
 
   // One thread of a unit writes each channel's results.
   __device__ bool Leads() const { return active && lane_ == 0 && split_ == 0; }
-  __device__ bool InFirstLane() const { return active && lane_ == 0; }
 
-  // The number of rows that one block of the unit has.
-  __device__ int64_t RowsOf(int split) const {
-    const int stride = plan_.splits * plan_.lanes;
-    const int64_t whole = plan_.rows / stride;
-    const int rest = plan_.rows - whole * stride;
-    return whole * plan_.lanes + Clamp(rest - split * plan_.lanes, 0, plan_.lanes);
-  }
-  __device__ int64_t BlockRows() const { return RowsOf(split_); }
-
-  // Gives every thread the block's sum for its channels, each summed over its run of `pooled`.
-  // The order is fixed, so the bits repeat.
-  __device__ void Sum(A (&values)[V], int pooled = 1) const {
-    A* table = reinterpret_cast<A*>(SharedMemory());
-    const int columns = width();
-    int parts = Clamp(kColumnThreads / columns, 1, Min(plan_.lanes, 8));
-    __syncthreads();
-    if (!active) Each<V>([&](int i) { values[i] = 0; });
-    if (lane_ < plan_.lanes) Store(table + lane_ * columns + column_, values);
-    __syncthreads();
-    for (int at = threadIdx.x; at < parts * columns; at += kColumnThreads) {
-      A sum = 0;
-      for (int i = at; i < plan_.lanes * columns; i += parts * columns) sum += table[i];
-      table[at] = sum;
-    }
-    __syncthreads();
-    if (pooled > 1) {
-      SumRuns(table, parts, pooled);
-      parts = 1;
-    }
-    Load(table + column_, values);
-    for (int part = 1; part < parts; ++part) {
-      A more[V];
-      Load(table + part * columns + column_, more);
-      Each<V>([&](int i) { values[i] += more[i]; });
-    }
-    __syncthreads();
-  }
-
-  // Publishes the block's two results and waits for the grid. Then the lanes share out the
-  // unit's blocks, and take(split, a, b) sees each one's results once.
-  template <typename Take>
-  __device__ void Exchange(const A (&a)[V], const A (&b)[V], Take take) const {
-    const int64_t leader = wave_ % 2 * gridDim.x + blockIdx.x - split_;
-    A* unit = static_cast<A*>(plan_.partials) + leader * 2 * width() + column_;
-    if (InFirstLane()) {
-      Store(unit + split_ * 2 * width(), a);
-      Store(unit + (split_ * 2 + 1) * width(), b);
-    }
-    SyncGrid();
-    for (int split = lane_; active && split < plan_.splits; split += plan_.lanes) {
-      A first[V], second[V];
-      Load(unit + split * 2 * width(), first);
-      Load(unit + (split * 2 + 1) * width(), second);
-      take(split, first, second);
-    }
-  }
-
-  // Gives every thread the sums over all rows of its unit.
+  // Gives every thread the sums over all rows of its unit. The order is fixed, so the bits repeat.
+  // Each of the 2 * V values has a row of the table, and a warp that sums it.
   __device__ void SumUnit(A (&a)[V], A (&b)[V]) const {
-    Sum(a), Sum(b);
-    if (plan_.splits == 1) return;
-    A all_a[V] = {}, all_b[V] = {};
-    Exchange(a, b, [&](int, const A(&first)[V], const A(&second)[V]) {
-      Each<V>([&](int i) { all_a[i] += first[i], all_b[i] += second[i]; });
+    A* table = reinterpret_cast<A*>(SharedMemory());
+    const int warp = threadIdx.x / 32, tile = plan_.tile;
+    A* row = table + warp * kColumnThreads;
+    __syncthreads();
+    Each<V>([&](int i) {
+      table[i * kColumnThreads + threadIdx.x] = active ? a[i] : 0;
+      table[(V + i) * kColumnThreads + threadIdx.x] = active ? b[i] : 0;
     });
-    Sum(all_a), Sum(all_b);
-    Each<V>([&](int i) { a[i] = all_a[i], b[i] = all_b[i]; });
+    __syncthreads();
+    if (plan_.splits == 1) {
+      if (warp < 2 * V) SumDown(row, plan_.lanes, row);
+    } else {
+      const int64_t leader = wave_ % 2 * gridDim.x + blockIdx.x - split_;
+      A* partials = static_cast<A*>(plan_.partials) + (leader * 2 * V + warp * plan_.splits) * tile;
+      if (warp < 2 * V) SumDown(row, plan_.lanes, partials + split_ * tile);
+      SyncGrid();
+      if (warp < 2 * V) SumDown(partials, plan_.splits, row);
+    }
+    __syncthreads();
+    Each<V>([&](int i) {
+      a[i] = table[i * kColumnThreads + column_], b[i] = table[(V + i) * kColumnThreads + column_];
+    });
+    __syncthreads();
   }
 
- private:
-  __device__ int width() const { return plan_.tile * V; }
-
-  // One warp adds up each run, and writes the total over the run's place in the first part.
-  __device__ void SumRuns(A* table, int parts, int pooled) const {
-    const int lane = threadIdx.x % 32;
-    for (int run = threadIdx.x / 32 * pooled; run < width(); run += kColumnThreads / 32 * pooled) {
+  // Replaces values that all lanes agree on by their sums over each run of `pooled` channels.
+  __device__ void SumRuns(A (&a)[V], A (&b)[V]) const {
+    const int pooled = plan_.pooled, width = plan_.tile * V, lane = threadIdx.x % 32;
+    if (pooled == 1) return;
+    A* table = reinterpret_cast<A*>(SharedMemory());
+    if (lane_ == 0) Store(table + column_ * V, a), Store(table + width + column_ * V, b);
+    __syncthreads();
+    for (int run = threadIdx.x / 32 * pooled; run < 2 * width;
+         run += kColumnThreads / 32 * pooled) {
       A sum = 0;
-      for (int i = lane; i < pooled; i += 32) {
-        for (int part = 0; part < parts; ++part) sum += table[part * width() + run + i];
-      }
+      for (int i = lane; i < pooled; i += 32) sum += table[run + i];
       for (int gap = 16; gap > 0; gap /= 2) sum += __shfl_xor_sync(~0u, sum, gap);
       for (int i = lane; i < pooled; i += 32) table[run + i] = sum;
     }
     __syncthreads();
+    Load(table + column_ * V, a), Load(table + width + column_ * V, b);
+    __syncthreads();
+  }
+
+ private:
+  // One warp sums the columns of a (count, tile) matrix. A narrow one's rows go side by side.
+  __device__ void SumDown(const A* matrix, int count, A* sums) const {
+    constexpr int kInFlight = 16;
+    const int tile = plan_.tile, size = count * tile;
+    const int stride = tile < 32 && (tile & (tile - 1)) == 0 ? 32 : tile;
+#pragma unroll 1
+    for (int column = threadIdx.x % 32; column < stride; column += 32) {
+      A sum = 0;
+#pragma unroll 1
+      for (int at = column; at < size; at += kInFlight * stride) {
+        A terms[kInFlight];
+        Each<kInFlight>(
+            [&](int i) { terms[i] = at + i * stride < size ? matrix[at + i * stride] : 0; });
+        Each<kInFlight>([&](int i) { sum += terms[i]; });
+      }
+      for (int gap = tile; gap < stride; gap *= 2) sum += __shfl_xor_sync(~0u, sum, gap);
+      if (column < tile) sums[column] = sum;
+    }
   }
 
   const ColumnPlan& plan_;
   int wave_, split_, lane_, column_;
-  int64_t top_, first_, pitch_;
+  int64_t within_, top_row_, first_, pitch_;
 };
 
 }  // namespace jaxdnn::cuda

@@ -11,9 +11,9 @@ namespace {
 // A cost model, in nanoseconds and bytes. Only its ranking of plans matters.
 constexpr double kBytesPerNanosecondPerMultiprocessor = 26;  // When all of them share memory.
 constexpr double kMostBytesPerNanosecondPerBlock = 40;
-constexpr double kWaveCost = 3000;
+constexpr double kWaveCost = 5000;
 constexpr double kBarrierCost = 2000;
-constexpr double kUsefulShareOfL2 = 0.4;
+constexpr double kUsefulShareOfL2 = 0.2;
 
 double Cost(const ColumnWork& work, const ColumnPlan& plan, int64_t units_per_wave) {
   const Device& device = CurrentDevice();
@@ -27,8 +27,9 @@ double Cost(const ColumnWork& work, const ColumnPlan& plan, int64_t units_per_wa
   const double rate = Min(kBytesPerNanosecondPerMultiprocessor * device.multiprocessors / blocks,
                           kMostBytesPerNanosecondPerBlock * step_bytes / kSlotBytes);
   // Memory serves short pieces of a row less well.
-  const double scatter = plan.tiles > 1 ? 1 + 8 / row_bytes : 1;
-  const double partials = 4 * plan.splits * row_bytes / kMostBytesPerNanosecondPerBlock;
+  const double scatter =
+      plan.tiles == 1 ? 1 : 1 + (work.channels * SizeOf(work.type) % 64 ? 64 : 8) / row_bytes;
+  const double partials = 6 * plan.splits * row_bytes / kMostBytesPerNanosecondPerBlock;
   const double meeting = work.sums && plan.splits > 1 ? kBarrierCost + partials : 0;
   const double wave = (steps * work.passes + reread) * step_bytes * scatter / rate;
   return CeilDiv(plan.units, units_per_wave) * (wave + meeting + kWaveCost);
@@ -41,7 +42,6 @@ ColumnPlan PlanColumns(const Call& call, const ColumnWork& work) {
   const int64_t row_vectors = work.channels / work.vector;
   const int64_t grain = std::lcm<int64_t>(work.pooled, work.vector) / work.vector;
   Require(grain <= kColumnThreads, "a group of ", work.pooled, " channels is too wide");
-  Require(work.rows < int64_t{1} << 40, "there are too many rows");
   const int slots = (device.shared_bytes / kSlotBytes - kSpareSlots) / work.streams;
   Require(slots >= work.ring, "this GPU has too little shared memory");
 
@@ -67,6 +67,13 @@ ColumnPlan PlanColumns(const Call& call, const ColumnWork& work) {
       }
     }
   }
+  const int64_t stride = best.splits * best.lanes;
+  Require(best.units < 1 << 30 && work.rows / stride < 1 << 30, "the array is too large");
+  best.units_per_wave = best.grid.blocks.x / best.splits;
+  best.waves = CeilDiv(best.units, best.units_per_wave);
+  best.steps = work.rows / stride, best.extra_rows = work.rows % stride;
+  best.by_tile = Divisor(best.tile), best.by_tiles = Divisor(best.tiles);
+  best.by_splits = Divisor(best.splits), best.by_pooled = Divisor(best.pooled);
   if (!work.rereads) best.slots = work.ring;
   best.grid.threads = kColumnThreads;
   best.grid.shared_bytes = (kSpareSlots + work.streams * best.slots) * kSlotBytes;

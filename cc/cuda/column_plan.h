@@ -7,6 +7,7 @@
 
 #pragma once
 
+#include "common/numeric.h"
 #include "cuda/runtime.h"
 
 namespace jaxdnn::cuda {
@@ -35,8 +36,11 @@ struct ColumnPlan {
   int tile;   // In vectors.
   int lanes;  // Rows that a block takes in one step.
   int tiles, splits;
-  int slots;       // For each stream.
-  void* partials;  // Two sums for each channel of each block, for even and for odd waves.
+  int waves, units_per_wave;
+  Divisor by_tile, by_tiles, by_splits, by_pooled;
+  int steps, extra_rows;  // Each thread takes `steps` rows, and that many threads one more.
+  int slots;              // For each stream.
+  void* partials;         // Two sums for each channel of each block, for even and for odd waves.
   Grid grid;
 };
 

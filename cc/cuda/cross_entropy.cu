@@ -49,7 +49,7 @@ template <typename T, int V>
 __global__ void __launch_bounds__(kMostRowThreads, 2)
     CrossEntropyGradKernel(const __grid_constant__ RowPlan plan, const Problem<T> p, T* dx) {
   using A = Wide<T>;
-  const Row<T, V> row(plan);
+  const Row<T, V> row(plan, false);
   if (!row.Exists()) return;
   const int label = p.labels[row.index];
   const A top = p.top[row.index], share = 1 / p.total[row.index];

@@ -165,6 +165,7 @@ void Run(const Call& call, bool transposed) {
     DispatchDepthwise(call, p, [&](auto tag, auto strip) {
       using T = typename decltype(tag)::Type;
       using S = decltype(strip);
+      if (TryRolling(call, p, transposed)) return;
       const Axis &d = p.window.d, &h = p.window.h, &w = p.window.w;
       auto results = [&](const Axis& axis) -> int64_t { return transposed ? axis.in : axis.out; };
       auto kernel = DepthwiseKernel<T, S, false>;

@@ -35,14 +35,14 @@ struct Strip {
 };
 
 // Loads N vectors that lie `spacing` positions apart, and zeros where a row has ended.
-template <typename T, int N>
+template <typename T, int V, int N>
 __device__ __forceinline__ void LoadStrip(const T* row, int first, int spacing, int length,
-                                          int channels, Pack<T, kQuad> (&packs)[N]) {
+                                          int channels, Pack<T, V> (&packs)[N]) {
   const T* at = row + int64_t{first} * channels;
-  const int64_t step = int64_t{spacing} * channels;
+  const int step = spacing * channels;
   Each<N>([&](int i) {
     packs[i] = {};
-    if (unsigned(first + i * spacing) < length) packs[i] = *Packs<kQuad>(at + i * step);
+    if (unsigned(first + i * spacing) < length) packs[i] = *Packs<V>(at + int64_t{step} * i);
   });
 }
 
@@ -53,7 +53,7 @@ void DispatchDepthwise(const Call& call, const ConvProblem& p, F f) {
           "it takes one group for each channel, and a multiple of four channels");
   const Axis& w = p.window.w;
   Require(call.Aligned() && w.low >= 0, "it takes aligned buffers, and no negative padding");
-  Require(w.dilation < kLongestAxis / 16, "the dilation is too large");
+  Require(w.dilation * p.inputs < kLongestAxis / 16, "the dilation is too large");
   DispatchFloat(call.Get("x").type, [&](auto tag) {
     auto with_stride = [&](auto stride) {
       constexpr int kStride = decltype(stride)::value;
@@ -63,12 +63,19 @@ void DispatchDepthwise(const Call& call, const ConvProblem& p, F f) {
       f(tag, Strip<4, kStride>());
     };
     if constexpr (sizeof(typename decltype(tag)::Type) < 8) {
-      if (w.stride == 1) return with_stride(std::integral_constant<int, 1>());
-      if (w.stride == 2 && w.dilation == 1) return with_stride(std::integral_constant<int, 2>());
+      if (w.stride == 1) return with_stride(Constant<1>());
+      if (w.stride == 2 && w.dilation == 1) return with_stride(Constant<2>());
     }
     f(tag, Strip<4, 0>());
   });
 }
+
+// The kernels of depthwise_rolling.cu. They return false for a window that they do not take.
+bool TryRolling(const Call& call, const ConvProblem& p, bool transposed);
+bool TryRollingDw(const Call& call, const ConvProblem& p);
+
+// Adds the `count` rows of the workspace, each a partial weight gradient, in a fixed order.
+void AddPartials(const Call& call, const ConvProblem& p, int count);
 
 // Cuts `count` into the fewest equal parts of at most `most`, and returns their size.
 inline int64_t PartSize(int64_t count, int64_t most) {

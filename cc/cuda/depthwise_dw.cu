@@ -121,17 +121,25 @@ void Run(const Call& call, const ConvProblem& p) {
   const int threads = CeilDiv(slab * pieces * lanes, 32) * 32;
   Launch(call, DepthwiseDwKernel<T, S>, {blocks, dim3(threads), threads * kQuad * int{sizeof(A)}},
          p, shares, partials);
-  Launch(call, AddPartialsKernel<T>, {dim3(CeilDiv(size, 32)), 1024, 1024 * sizeof(A)}, partials,
-         blocks.z, size, static_cast<T*>(p.w));
+  AddPartials(call, p, blocks.z);
 }
 
 }  // namespace
+
+void AddPartials(const Call& call, const ConvProblem& p, int count) {
+  DispatchFloat(call.Get("x").type, [&](auto tag) {
+    using T = typename decltype(tag)::Type;
+    const int size = p.window.taps() * p.inputs;
+    Launch(call, AddPartialsKernel<T>, {dim3(CeilDiv(size, 32)), 1024, 1024 * sizeof(Wide<T>)},
+           static_cast<Wide<T>*>(call.workspace), count, size, static_cast<T*>(p.w));
+  });
+}
 
 void DepthwiseDw(const Call& call) {
   for (int64_t group = 0; group < call.groups; ++group) {
     const ConvProblem p(call, ConvPass::kDw, group);
     DispatchDepthwise(call, p, [&](auto tag, auto strip) {
-      Run<typename decltype(tag)::Type, decltype(strip)>(call, p);
+      if (!TryRollingDw(call, p)) Run<typename decltype(tag)::Type, decltype(strip)>(call, p);
     });
   }
 }

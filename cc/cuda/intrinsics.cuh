@@ -47,12 +47,27 @@ __device__ __forceinline__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Clusters need Hopper. On older cards every cluster is one block.
+__device__ __forceinline__ void PrefetchToL2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Clusters need Hopper, and are never launched on older cards. A block may write to another's
+// shared memory once that has started: all call MarkStarted, and later AwaitStarted.
+__device__ __forceinline__ void MarkStarted() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+}
+
+__device__ __forceinline__ void AwaitStarted() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("barrier.cluster.wait;" ::: "memory");
+#endif
+}
+
 __device__ __forceinline__ void SyncCluster() {
 #if __CUDA_ARCH__ >= 900
   cooperative_groups::this_cluster().sync();
-#else
-  __syncthreads();
 #endif
 }
 

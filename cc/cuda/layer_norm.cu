@@ -1,7 +1,7 @@
 // Layer norm over the rows of (rows, width). The backward pass finds dx along the rows, and then
 // the parameters' gradients down the columns.
 
-#include "common/norm.h"
+#include "common/activation.h"
 #include "cuda/column.cuh"
 #include "cuda/row.cuh"
 #include "cuda/targets.h"
@@ -70,9 +70,10 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
   using A = Wide<T>;
   using Moments = Tuple<A, 3>;  // The count, the mean, and the sum of squared deviations.
   const Row<T, V> row(plan);
+  const A origin = row.Exists() ? A(*row.Of(p.x)) : 0;
   typename Row<T, V>::Held held;
-  // As in batch norm, each thread measures from its own first element.
-  A count = 0, shift = 0, sum = 0, squares = 0;
+  // Each thread measures from its own first element, so nothing large cancels.
+  A count = 0, shift = origin, sum = 0, squares = 0;
   for (int round = 0; round < plan.rounds; ++round) {
     row.Fetch(p.x, round, held);
     row.ForEach(round, [&](int k, int) {
@@ -83,14 +84,15 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
       Each<V>([&](int i) { sum += x[i] - shift, squares += (x[i] - shift) * (x[i] - shift); });
     });
   }
-  const A gap = sum / Max<A>(count, 1);
-  const Moments own = {{count, shift + gap, Max<A>(squares - gap * sum, 0)}};
-  const Moments all = row.Reduce(own, {}, [](Moments a, Moments b) {
-    if (b[0] > 0) MergeMoments(a[0], a[1], a[2], b[0], b[1], b[2]);
-    a[0] += b[0];
-    return a;
+  // Means are kept as gaps from the row's first element, so that a constant's is exact.
+  const A gap = sum * Reciprocal(Max<A>(count, 1));
+  const Moments own = {{count, shift - origin + gap, Max<A>(squares - gap * sum, 0)}};
+  const Moments all = row.Reduce(own, {}, [](Moments m, auto combine) {
+    const A total = combine(m[0], Plus());
+    const A mean = combine(m[0] * m[1], Plus()) * Reciprocal(Max<A>(total, 1));
+    return Moments{{total, mean, combine(m[2] + m[0] * (m[1] - mean) * (m[1] - mean), Plus())}};
   });
-  const A mean = all[1], rstd = 1 / sqrt(all[2] / plan.width + eps);
+  const A mean = origin + all[1], rstd = InverseRoot(all[2] * Reciprocal(all[0]) + eps);
   if (row.Leads()) p.mean[row.index] = mean, p.rstd[row.index] = rstd;
 
   const Affine<T, V> affine(p, row, plan.width);
@@ -136,7 +138,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
     });
   }
   sums = row.Sum(sums);
-  const A offset = sums[0] / plan.width, slope = sums[1] / plan.width;
+  const A offset = sums[0] * Reciprocal(A(plan.width)), slope = sums[1] * Reciprocal(A(plan.width));
   for (int round = plan.rounds - 1; round >= 0; --round) {
     if (round < plan.rounds - 1)
       row.Fetch(p.x, round, xs), row.Fetch(p.dz ? p.dz : p.dy, round, dzs);
@@ -157,14 +159,13 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
   using P = Pack<T, V>;
   const Slots<A, kRing> means(0, kRing), rstds(kSpareSlots / 2, kRing);
   const Slots<P, kRing> xs(kSpareSlots, kRing), dzs(kSpareSlots + kRing, kRing);
-  for (int wave = 0, waves = Column<T, V>::Waves(plan); wave < waves; ++wave) {
+  for (int wave = 0; wave < plan.waves; ++wave) {
     const Column<T, V> column(plan, wave);
-    const int64_t first_row = column.At(0) / plan.channels;
     A dscale[V] = {}, dbias[V] = {};
     Sweep<kRing>(
         column.steps,
         [&](int step) {
-          const int64_t row = first_row + int64_t{step} * plan.splits * plan.lanes;
+          const int64_t row = column.Row(step);
           CopyAsync(&means[step], p.mean + row), CopyAsync(&rstds[step], p.rstd + row);
           CopyAsync(&xs[step], Packs<V>(p.x + column.At(step)));
           CopyAsync(&dzs[step], Packs<V>((p.dz ? p.dz : p.dy) + column.At(step)));

@@ -101,11 +101,9 @@ __global__ void __launch_bounds__(kThreads)
   if (p.winner) *Packs<V>(static_cast<Winner*>(p.winner) + at) = contest.Winners();
 }
 
-template <typename T, int V, typename Winner>
-__device__ __forceinline__ void AddWon(Pack<T, V> gradient, Pack<Winner, V> winners, int code,
-                                       Wide<T> (&sums)[V]) {
-  Wide<T> dy[V];
-  gradient.To(dy);
+template <typename A, int V, typename Winner>
+__device__ __forceinline__ void AddWon(const A (&dy)[V], Pack<Winner, V> winners, int code,
+                                       A (&sums)[V]) {
   Each<V>([&](int i) {
     bool won;
     if constexpr (Pack<Winner, V>::kInWords) {
@@ -117,54 +115,74 @@ __device__ __forceinline__ void AddWon(Pack<T, V> gradient, Pack<Winner, V> winn
   });
 }
 
-// A kSide other than 0 promises an undilated 2-d window, with at most that many windows over an
-// input along each axis.
-template <typename T, int V, typename Winner, int kSide>
+template <typename T, int V, typename Winner>
 __global__ void __launch_bounds__(kThreads)
     MaxPoolGradKernel(const __grid_constant__ MaxPoolProblem p, const Indexer<4> indexer) {
   int64_t n;
   int point[4];
   if (!indexer.Locate(n, point)) return;
-  const int c = point[0] * V, iw = point[1], ih = point[2], id = point[3];
-  const Axis &h = p.window.h, &w = p.window.w;
-  const int channels = p.channels;
+  const int c = point[0] * V, iw = point[1], ih = point[2], id = point[3], channels = p.channels;
   const int64_t image = n * p.window.outputs() * channels + c;
   const T* dy = static_cast<const T*>(p.y) + image;
   const Winner* winner = static_cast<const Winner*>(p.winner) + image;
-
   Wide<T> sums[V] = {};
-  if constexpr (kSide > 0) {
-    int last_h = ih + h.low, last_w = iw + w.low;
-    const int tap_h = h.by_stride.Peel(last_h), tap_w = w.by_stride.Peel(last_w);
-    Pack<T, V> gradients[kSide * kSide] = {};
-    Pack<Winner, V> winners[kSide * kSide] = {};
-    int codes[kSide * kSide];
-    Each<kSide * kSide>([&](int k) {
-      const int oh = last_h - k / kSide, kh = tap_h + k / kSide * h.stride;
-      const int ow = last_w - k % kSide, kw = tap_w + k % kSide * w.stride;
-      codes[k] = -1;
-      if (unsigned(oh) < h.out && unsigned(ow) < w.out && kh < h.window && kw < w.window) {
-        const int64_t at = int64_t{oh * w.out + ow} * channels;
-        gradients[k] = *Packs<V>(dy + at), winners[k] = *Packs<V>(winner + at);
-        codes[k] = kh * w.window + kw;
-      }
-    });
-    Each<kSide * kSide>([&](int k) {
-      if (codes[k] >= 0) AddWon(gradients[k], winners[k], codes[k], sums);
-    });
-  } else {
-    p.ForEachReader<Winner>(id, ih, iw, [&](int64_t position, int code) {
-      AddWon(*Packs<V>(dy + position * channels), *Packs<V>(winner + position * channels), code,
-             sums);
-    });
-  }
+  p.ForEachReader<Winner>(id, ih, iw, [&](int64_t position, int code) {
+    Wide<T> gradient[V];
+    Load(dy + position * channels, gradient);
+    AddWon(gradient, *Packs<V>(winner + position * channels), code, sums);
+  });
   Store(static_cast<T*>(p.x) + p.window.InputAt(n, id, ih, iw) * channels + c, sums);
+}
+
+// For the common square, undilated, 2-d windows. A thread takes a cell of 2 x 2 positions of the
+// padded input, so it knows at compile time which tap of which window reads each.
+template <typename T, int V, int kSide, int kStride>
+__global__ void __launch_bounds__(kThreads)
+    MaxPoolCellGradKernel(const __grid_constant__ MaxPoolProblem p, const Indexer<4> indexer) {
+  constexpr int kBehind = (kSide - 1) / kStride, kWindows = kBehind + 2 / kStride;
+  int64_t n;
+  int point[4];
+  if (!indexer.Locate(n, point)) return;
+  const Axis &h = p.window.h, &w = p.window.w;
+  const int channels = p.channels, left = 2 * point[1], top = 2 * point[2];
+  const int64_t image = n * h.out * w.out * channels + point[0] * V;
+  const T* dy = static_cast<const T*>(p.y) + image;
+  const uint8_t* winner = static_cast<const uint8_t*>(p.winner) + image;
+
+  Wide<T> sums[2][2][V] = {};
+  Each<kWindows>([&](int a) {
+    const int oh = top / kStride + a - kBehind;
+    Each<kWindows>([&](int b) {
+      const int ow = left / kStride + b - kBehind;
+      const int64_t at =
+          int64_t{Clamp(oh, 0, h.out - 1) * w.out + Clamp(ow, 0, w.out - 1)} * channels;
+      Wide<T> gradient[V];
+      Load(dy + at, gradient);
+      Pack<uint8_t, V> winners = *Packs<V>(winner + at);
+      const bool exists = unsigned(oh) < h.out && unsigned(ow) < w.out;
+      for (auto& part : winners.parts) part = exists ? part : ~0u;
+      Each<4>([&](int i) {
+        const int kh = i / 2 - (a - kBehind) * kStride, kw = i % 2 - (b - kBehind) * kStride;
+        if (kh >= 0 && kh < kSide && kw >= 0 && kw < kSide) {
+          AddWon(gradient, winners, kh * kSide + kw, sums[i / 2][i % 2]);
+        }
+      });
+    });
+  });
+  const int ih = top - h.low, iw = left - w.low;
+  T* dx = static_cast<T*>(p.x) + ((n * h.in + ih) * w.in + iw) * channels + point[0] * V;
+  Each<4>([&](int i) {
+    if (h.Contains(ih + i / 2) && w.Contains(iw + i % 2)) {
+      Store(dx + int64_t{i / 2 * w.in + i % 2} * channels, sums[i / 2][i % 2]);
+    }
+  });
 }
 
 bool IsPlain2d(const MaxPoolProblem& p) {
   const auto& [d, h, w] = p.window;
   return p.by_tap && d.in == 1 && d.out == 1 && d.window == 1 && h.dilation == 1 &&
-         w.dilation == 1 && h.low >= 0 && w.low >= 0 && p.window.inputs() > 0;
+         w.dilation == 1 && h.low >= 0 && w.low >= 0 && p.window.inputs() > 0 &&
+         p.window.outputs() > 0;
 }
 
 }  // namespace
@@ -193,16 +211,23 @@ void MaxPoolGrad(const Call& call) {
     using T = typename decltype(vector)::Type;
     constexpr int V = vector.V;
     const Axis &d = p.window.d, &h = p.window.h, &w = p.window.w;
-    auto kernel =
-        p.by_tap ? MaxPoolGradKernel<T, V, uint8_t, 0> : MaxPoolGradKernel<T, V, int32_t, 0>;
-    if constexpr (sizeof(T) < 8) {
-      const int side =
-          IsPlain2d(p) ? Max(CeilDiv(h.window, h.stride), CeilDiv(w.window, w.stride)) : 0;
-      if (side == 1) kernel = MaxPoolGradKernel<T, V, uint8_t, 1>;
-      if (side == 2) kernel = MaxPoolGradKernel<T, V, uint8_t, 2>;
+    auto launch = [&](auto kernel, int64_t width, int64_t height) {
+      const Indexer<4> indexer(p.batch, {p.channels / V, width, height, d.in});
+      Launch(call, kernel, indexer.grid(kThreads), p, indexer);
+    };
+    if constexpr (V >= 4) {
+      auto is = [&](int side, int stride) {
+        return IsPlain2d(p) && h.window == side && w.window == side && h.stride == stride &&
+               w.stride == stride;
+      };
+      const int64_t across = CeilDiv(w.in + w.low, 2), down = CeilDiv(h.in + h.low, 2);
+      if (is(2, 2)) return launch(MaxPoolCellGradKernel<T, V, 2, 2>, across, down);
+      if (is(3, 2)) return launch(MaxPoolCellGradKernel<T, V, 3, 2>, across, down);
+      if (is(3, 1)) return launch(MaxPoolCellGradKernel<T, V, 3, 1>, across, down);
+      if (is(5, 1)) return launch(MaxPoolCellGradKernel<T, V, 5, 1>, across, down);
     }
-    const Indexer<4> indexer(p.batch, {p.channels / V, w.in, h.in, d.in});
-    Launch(call, kernel, indexer.grid(kThreads), p, indexer);
+    launch(p.by_tap ? MaxPoolGradKernel<T, V, uint8_t> : MaxPoolGradKernel<T, V, int32_t>, w.in,
+           h.in);
   });
 }
 

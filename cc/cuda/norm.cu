@@ -10,73 +10,37 @@ namespace {
 // The first pass reads one array, so it must reach further ahead to keep memory busy.
 constexpr int kRing = 8;
 
-template <typename A, int V>
-struct Moments {
-  A count = 0;
-  A mean[V] = {};
-  A squares[V] = {};  // The sum of squared deviations from the mean.
-
-  // Merges the threads' moments into those of `total` elements. Means are averaged as gaps from
-  // an element of the data, so that a constant's mean is exact.
-  template <typename T>
-  __device__ void MergeBlock(const Column<T, V>& column, const A (&origin)[V], A total,
-                             int pooled) {
-    A gaps[V];
-    Each<V>([&](int i) { gaps[i] = count > 0 ? count * (mean[i] - origin[i]) : 0; });
-    column.Sum(gaps, pooled);
-    Each<V>([&](int i) {
-      const A merged = origin[i] + gaps[i] / total, gap = mean[i] - merged;
-      if (count > 0) squares[i] += count * gap * gap;
-      mean[i] = merged;
-    });
-    column.Sum(squares, pooled);
-  }
-};
-
+// Sums run over x less a shift, so that nothing large cancels and a constant's mean is exact. The
+// shift is the median of three scattered rows, which one outlier cannot move.
 template <typename T, int V>
-__device__ __forceinline__ Moments<Wide<T>, V> Measure(const NormForward<T>& p,
-                                                       const ColumnPlan& plan,
-                                                       const Column<T, V>& column,
-                                                       const Slots<Pack<T, V>, kRing>& xs) {
+__device__ __forceinline__ void Measure(const NormForward<T>& p, const Column<T, V>& column,
+                                        const Slots<Pack<T, V>, kRing>& xs, Wide<T> (&mean)[V],
+                                        Wide<T> (&var)[V]) {
   using A = Wide<T>;
-  A origin[V] = {}, shift[V] = {}, sums[V] = {};
-  if (column.active && p.rows > 0) Each<V>([&](int i) { origin[i] = A(p.x[column.Corner(i)]); });
-
-  // Each thread measures from its own first element, so nothing large cancels.
-  Moments<A, V> moments;
-  Sweep<kRing>(
-      column.steps, [&](int step) { CopyAsync(&xs[step], Packs<V>(p.x + column.At(step))); },
-      [&](int step) {
-        A x[V];
-        Pack<T, V>(xs[step]).To(x);
-        if (step == 0) Each<V>([&](int i) { shift[i] = x[i]; });
-        Each<V>([&](int i) {
-          const A gap = x[i] - shift[i];
-          sums[i] += gap, moments.squares[i] += gap * gap;
-        });
-      });
-  moments.count = column.steps;
-  Each<V>([&](int i) {
-    const A gap = sums[i] / Max(column.steps, 1);
-    moments.mean[i] = shift[i] + gap;
-    moments.squares[i] = Max<A>(moments.squares[i] - gap * sums[i], 0);
-  });
-
-  if (plan.splits > 1) {
-    moments.MergeBlock(column, origin, column.BlockRows(), 1);
-    Moments<A, V> all;
-    column.Exchange(
-        moments.mean, moments.squares, [&](int split, const A(&mean)[V], const A(&squares)[V]) {
-          const A count = column.RowsOf(split);
-          Each<V>([&](int i) {
-            MergeMoments(all.count, all.mean[i], all.squares[i], count, mean[i], squares[i]);
-          });
-          all.count += count;
-        });
-    moments = all;
+  A shift[V] = {}, low[V] = {}, high[V] = {}, sums[V] = {}, squares[V] = {};
+  if (column.active && p.rows > 0) {
+    column.LoadOfRuns(p.x, p.rows * 197 / 1024, low);
+    column.LoadOfRuns(p.x, p.rows * 541 / 1024, shift);
+    column.LoadOfRuns(p.x, p.rows * 887 / 1024, high);
   }
-  moments.MergeBlock(column, origin, p.rows * p.pooled, plan.pooled);
-  return moments;
+  auto fetch = [&](int step) { CopyAsync(&xs[step], Packs<V>(p.x + column.At(step))); };
+  StartSweep<kRing>(column.steps, fetch);
+  Each<V>([&](int i) { shift[i] = Clamp(shift[i], Min(low[i], high[i]), Max(low[i], high[i])); });
+  FinishSweep<kRing>(column.steps, fetch, [&](int step) {
+    A x[V];
+    Pack<T, V>(xs[step]).To(x);
+    Each<V>([&](int i) {
+      const A gap = x[i] - shift[i];
+      sums[i] += gap, squares[i] += gap * gap;
+    });
+  });
+  column.SumUnit(sums, squares);
+  column.SumRuns(sums, squares);
+  Each<V>([&](int i) {
+    const A gap = sums[i] * p.share;
+    mean[i] = shift[i] + gap;
+    var[i] = Max<A>(squares[i] * p.share - gap * gap, 0);
+  });
 }
 
 template <typename T, int V>
@@ -86,19 +50,14 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
   const Slots<Pack<T, V>, kSpareSlots> residuals(0, kSpareSlots);
   const Slots<Pack<T, V>, kRing> xs(kSpareSlots, plan.slots);
 
-  for (int wave = 0, waves = Column<T, V>::Waves(plan); wave < waves; ++wave) {
+  for (int wave = 0; wave < plan.waves; ++wave) {
     const Column<T, V> column(plan, wave);
     A mean[V], var[V], gain[V], bias[V];
     if (column.active) {
-      Each<V>([&](int i) {
-        gain[i] = p.Scale(column.channel + i), bias[i] = p.Bias(column.channel + i);
-      });
+      LoadOr<A>(p.scale, column.channel, 1, gain), LoadOr<A>(p.bias, column.channel, 0, bias);
     }
     if (p.measure) {
-      const Moments<A, V> moments = Measure(p, plan, column, xs);
-      Each<V>([&](int i) {
-        mean[i] = moments.mean[i], var[i] = moments.squares[i] / A(p.rows * p.pooled);
-      });
+      Measure(p, column, xs, mean, var);
       if (column.Leads()) Store(p.mean + column.channel, mean), Store(p.var + column.channel, var);
     } else if (column.active) {
       Load(p.mean + column.channel, mean), Load(p.var + column.channel, var);

@@ -20,15 +20,13 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
   const Slots<uint32_t, kSpareSlots> masks(0, kSpareSlots);
   const Slots<P, kRing> xs(kSpareSlots, plan.slots), dys(kSpareSlots + plan.slots, plan.slots);
 
-  for (int wave = 0, waves = Column<T, V>::Waves(plan); wave < waves; ++wave) {
+  for (int wave = 0; wave < plan.waves; ++wave) {
     const Column<T, V> column(plan, wave);
     A mean[V] = {}, rstd[V] = {}, gain[V] = {}, bias[V] = {};
     if (column.active) {
       Load(p.mean + column.channel, mean), Load(p.var + column.channel, rstd);
-      Each<V>([&](int i) {
-        rstd[i] = p.InverseStd(rstd[i]);
-        gain[i] = p.Scale(column.channel + i) * rstd[i], bias[i] = p.Bias(column.channel + i);
-      });
+      LoadOr<A>(p.scale, column.channel, 1, gain), LoadOr<A>(p.bias, column.channel, 0, bias);
+      Each<V>([&](int i) { rstd[i] = p.InverseStd(rstd[i]), gain[i] *= rstd[i]; });
     }
 
     auto read = [&](int step, A(&centred)[V], A(&gradient)[V]) {
@@ -83,13 +81,10 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
         Store(p.dbias + column.channel, offset), Store(p.dscale + column.channel, slope);
       }
       if (p.frozen || !p.dx) continue;
-      // Every lane has the sums by now, so only one may add them to its run.
-      const bool counts = plan.pooled > 1 ? column.InFirstLane() : column.active;
-      Each<V>([&](int i) {
-        const A weight = counts ? p.Scale(column.channel + i) / A(p.rows * p.pooled) : 0;
-        offset[i] = counts ? offset[i] * weight : 0, slope[i] = counts ? slope[i] * weight : 0;
-      });
-      if (plan.pooled > 1) column.Sum(offset, plan.pooled), column.Sum(slope, plan.pooled);
+      A scale[V] = {};
+      if (column.active) LoadOr<A>(p.scale, column.channel, 1, scale);
+      Each<V>([&](int i) { offset[i] *= scale[i] * p.share, slope[i] *= scale[i] * p.share; });
+      column.SumRuns(offset, slope);
     } else if (column.active) {
       Load(p.offset + column.channel, offset), Load(p.slope + column.channel, slope);
     }

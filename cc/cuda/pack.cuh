@@ -98,6 +98,13 @@ __device__ __forceinline__ void Each(F f) {
   for (int i = 0; i < N; ++i) f(i);
 }
 
+// For an optional array.
+template <typename A, int V>
+__device__ __forceinline__ void LoadOr(const A* from, int64_t at, A otherwise, A (&values)[V]) {
+  Each<V>([&](int i) { values[i] = otherwise; });
+  if (from) Load(from + at, values);
+}
+
 template <typename F>
 void DispatchFloat(DType type, F f) {
   switch (type) {

@@ -44,29 +44,32 @@ struct Problem {
   int channels;
 };
 
-// The taps along w are taken kTaps at a time.
-template <typename In, typename Out, int V, int kTaps>
+// The taps along w are taken kTaps at a time. With fewer than three axes, d is left as it is, and
+// with one, w too: finding their taps would cost more than the arithmetic.
+template <typename In, typename Out, int V, int kAxes, int kTaps>
 __global__ void __launch_bounds__(kThreads)
-    ResampleKernel(const __grid_constant__ Problem<Wide<In>> p, const Indexer<4> indexer,
+    ResampleKernel(const __grid_constant__ Problem<Wide<In>> p, const Indexer<kAxes + 1> indexer,
                    const In* __restrict__ x, Out* __restrict__ y) {
   using A = Wide<In>;
   int64_t n;
-  int point[4];
+  int point[kAxes + 1];
   if (!indexer.Locate(n, point)) return;
-  const int c = point[0] * V, ow = point[1], block = point[2], od = point[3];
-  const int64_t pitch = int64_t{p.w.in} * p.channels;
-  const In* corner = x + ((n * p.d.in + p.d.Start(od)) * p.h.in + p.h.Start(block)) * pitch +
-                     int64_t{p.w.Start(ow)} * p.channels + c;
+  const int c = point[0] * V, ow = kAxes > 1 ? point[1] : 0, block = point[Min(kAxes, 2)];
+  const int od = kAxes > 2 ? point[kAxes] : 0;
+  const int64_t plane = kAxes > 2 ? n * p.d.in + p.d.Start(od) : n;
+  const int64_t pitch = kAxes > 1 ? int64_t{p.w.in} * p.channels : p.channels;
+  const In* corner = x + (plane * p.h.in + p.h.Start(block)) * pitch + c +
+                     (kAxes > 1 ? int64_t{p.w.Start(ow)} * p.channels : 0);
   const A* row_weights = p.h.weights + int64_t{block} * p.h.taps * kRows;
 
   A sums[kRows][V] = {};
 #pragma unroll 1
-  for (int kd = 0; kd < p.d.taps; ++kd) {
-    const A plane_weight = p.d.weights[int64_t{od} * p.d.taps + kd];
+  for (int kd = 0; kd < (kAxes > 2 ? p.d.taps : 1); ++kd) {
+    const A plane_weight = kAxes > 2 ? p.d.weights[int64_t{od} * p.d.taps + kd] : 1;
 #pragma unroll 1
-    for (int chunk = 0; chunk < p.w.taps; chunk += kTaps) {
-      A weights[kTaps];
-      Each<kTaps>([&](int k) {
+    for (int chunk = 0; chunk < (kAxes > 1 ? p.w.taps : 1); chunk += kTaps) {
+      A weights[kTaps] = {1};
+      Each<(kAxes > 1 ? kTaps : 0)>([&](int k) {
         const bool real = chunk + k < p.w.taps;
         weights[k] = real ? p.w.weights[int64_t{ow} * p.w.taps + chunk + k] * plane_weight : 0;
       });
@@ -93,6 +96,14 @@ __global__ void __launch_bounds__(kThreads)
       constexpr int kAhead = kTaps == 1 ? 4 : 2;
       Pack<In, V> ahead[kAhead][kTaps] = {};
       Each<kAhead>([&](int j) { fetch(j, ahead[j]); });
+      if (kTaps > 2 && chunk + kTaps <= p.w.taps) {
+        // The middle taps are those that no neighbouring thread reads first.
+#pragma unroll 1
+        for (int kh = kAhead; kh < Min(p.h.taps, 12); ++kh) {
+          Each<Max(kTaps - 2, 0)>(
+              [&](int k) { PrefetchToL2(column + kh * pitch + (k + 1) * p.channels); });
+        }
+      }
 #pragma unroll 1
       for (int kh = 0; kh < p.h.taps; kh += kAhead) {
         Each<kAhead>([&](int j) {
@@ -102,9 +113,9 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  const int64_t out_pitch = int64_t{p.w.out} * p.channels;
-  Out* result =
-      y + ((n * p.d.out + od) * p.h.out + block * kRows) * out_pitch + int64_t{ow} * p.channels + c;
+  const int64_t out_pitch = kAxes > 1 ? int64_t{p.w.out} * p.channels : p.channels;
+  Out* result = y + ((kAxes > 2 ? n * p.d.out + od : n) * p.h.out + block * kRows) * out_pitch +
+                int64_t{ow} * p.channels + c;
   Each<kRows>([&](int r) {
     if (block * kRows + r < p.h.out) Store(result + r * out_pitch, sums[r]);
   });
@@ -130,23 +141,28 @@ void Resample(const Call& call) {
                           {call, "h", x.shape[2], y.shape[2], kRows},
                           {call, "w", x.shape[3], y.shape[3], 1},
                           static_cast<int>(channels)};
-    const Indexer<4> indexer(call.groups * x.shape[0],
-                             {channels / V, p.w.out, CeilDiv(p.h.out, kRows), p.d.out});
-    auto launch = [&](auto in, auto out, auto taps) {
+    auto launch = [&](auto in, auto out, auto axes, auto taps) {
       using In = typename decltype(in)::Type;
       using Out = typename decltype(out)::Type;
-      Launch(call, ResampleKernel<In, Out, V, decltype(taps)::value>, indexer.grid(kThreads), p,
-             indexer, static_cast<const In*>(x.data), static_cast<Out*>(y.data));
+      constexpr int kAxes = decltype(axes)::value;
+      std::array<int64_t, kAxes + 1> sizes = {channels / V, p.w.out};
+      sizes[kAxes] = p.d.out, sizes[Min(kAxes, 2)] = CeilDiv(p.h.out, kRows);
+      const Indexer<kAxes + 1> indexer(call.groups * x.shape[0], sizes);
+      Launch(call, ResampleKernel<In, Out, V, kAxes, decltype(taps)::value>, indexer.grid(kThreads),
+             p, indexer, static_cast<const In*>(x.data), static_cast<Out*>(y.data));
     };
+    const int axes = call.Integer("axes");
+    Require(axes == 3 || (Max(p.d.in, p.d.out) == 1 && (axes == 2 || Max(p.w.in, p.w.out) == 1)),
+            "an axis that is left as it is must have one position");
+    Require(axes == 1 || x.type == y.type, "the type can change only along one axis");
     const Tag<T> same;
-    const std::integral_constant<int, 1> one;
-    if (x.type != narrow) return launch(Tag<A>(), same, one);
-    if (y.type != narrow) return launch(same, Tag<A>(), one);
-    if (p.w.taps == 1) return launch(same, same, one);
-    if (p.w.taps == 2) return launch(same, same, std::integral_constant<int, 2>());
-    if (p.w.taps % 3 == 0 || p.w.taps == 5)
-      return launch(same, same, std::integral_constant<int, 3>());
-    launch(same, same, std::integral_constant<int, 4>());
+    if (x.type != narrow) return launch(Tag<A>(), same, Constant<1>(), Constant<1>());
+    if (y.type != narrow) return launch(same, Tag<A>(), Constant<1>(), Constant<1>());
+    if (axes == 3) return launch(same, same, Constant<3>(), Constant<2>());
+    if (axes != 2) return launch(same, same, Constant<1>(), Constant<1>());
+    if (p.w.taps <= 2) return launch(same, same, Constant<2>(), Constant<2>());
+    if (p.w.taps % 3 == 0 || p.w.taps == 5) return launch(same, same, Constant<2>(), Constant<3>());
+    launch(same, same, Constant<2>(), Constant<4>());
   });
 }
 

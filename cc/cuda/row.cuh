@@ -19,7 +19,7 @@ constexpr int kHeld = V == 1 ? 8 : 4;
 struct RowPlan {
   int64_t rows, width;
   int lane_bits;  // A block gives a row 2^lane_bits threads.
-  int cluster, rounds;
+  int cluster, cluster_bits, rounds;
   Grid grid;
 };
 
@@ -31,14 +31,16 @@ RowPlan PlanRows(int64_t rows, int64_t width) {
   RowPlan plan = {rows, width, 0, 1};
   // Small blocks come first: a multiprocessor then has several, and some load while others sum.
   while (plan.lane_bits < 8 && threads > 1 << plan.lane_bits) ++plan.lane_bits;
-  while (plan.cluster < most_blocks && threads > plan.cluster << plan.lane_bits) plan.cluster *= 2;
+  while (plan.cluster < most_blocks && threads > plan.cluster << plan.lane_bits) {
+    plan.cluster *= 2, ++plan.cluster_bits;
+  }
   if (threads > plan.cluster << plan.lane_bits) ++plan.lane_bits;
   plan.rounds = CeilDiv(threads, plan.cluster << plan.lane_bits);
   const int lanes = 1 << plan.lane_bits, block = lanes > 32 ? lanes : 128;
   const int64_t blocks = CeilDiv(rows, block / lanes) * plan.cluster;
   Require(blocks < int64_t{1} << 31, "there are too many rows");
-  plan.grid = {dim3(blocks), dim3(block), kMostRowThreads / 32 * 4 * sizeof(double), false,
-               plan.cluster};
+  plan.grid = {dim3(blocks), dim3(block), plan.cluster * block / 32 * 3 * int{sizeof(double)},
+               false, plan.cluster};
   return plan;
 }
 
@@ -49,6 +51,13 @@ struct Tuple {
   __device__ A operator[](int i) const { return values[i]; }
 };
 
+struct Plus {
+  template <typename A>
+  __device__ A operator()(A a, A b) const {
+    return a + b;
+  }
+};
+
 template <typename T, int V>
 class Row {
  public:
@@ -56,25 +65,23 @@ class Row {
 
   int64_t index;
 
-  __device__ explicit Row(const RowPlan& plan) : plan_(plan) {
-    const int rank = blockIdx.x & (plan.cluster - 1);
-    index = int64_t{blockIdx.x / plan.cluster} * (blockDim.x >> plan.lane_bits) +
+  // With `meets`, every thread must call Reduce once.
+  __device__ explicit Row(const RowPlan& plan, bool meets = true) : plan_(plan) {
+    const int rank = this->rank();
+    index = int64_t{blockIdx.x >> plan.cluster_bits} * (blockDim.x >> plan.lane_bits) +
             (threadIdx.x >> plan.lane_bits);
     first_ = ((rank << plan.lane_bits) + (threadIdx.x & ((1 << plan.lane_bits) - 1))) * V;
+    start_ = index * plan.width;
     step_ = (plan.cluster << plan.lane_bits) * V;
     end_ = index < plan.rows ? plan.width : 0;
-  }
-
-  // A block's shared memory must outlast the reads of the others in its cluster.
-  __device__ ~Row() {
-    if (plan_.cluster > 1) SyncCluster();
+    if (meets && plan.cluster > 1) MarkStarted();
   }
 
   __device__ bool Exists() const { return end_ > 0; }
   __device__ bool Leads() const { return Exists() && first_ == 0; }
   template <typename U>
   __device__ U* Of(U* array) const {
-    return array + index * plan_.width;
+    return array + start_;
   }
 
   // Calls f(k, column) for each vector k that the thread has in a round.
@@ -90,44 +97,57 @@ class Row {
     ForEach(round, [&](int k, int column) { held[k] = *Packs<V>(Of(array) + column); });
   }
 
-  // Gives every thread of the row the merge of all their parts, with the same bits.
+  // Gives every thread of the row the merge of all their parts. merge(part, combine) must do that
+  // for a group of threads, over which combine(value, op) reduces one number.
   template <typename A, int N, typename Merge>
   __device__ __forceinline__ Tuple<A, N> Reduce(Tuple<A, N> part, Tuple<A, N> nothing,
                                                 Merge merge) const {
-    auto across_warp = [&](int lanes) {
-      for (int gap = 1; gap < lanes; gap *= 2) {
-        Tuple<A, N> other;
-        Each<N>([&](int i) { other[i] = __shfl_xor_sync(~0u, part[i], gap); });
-        const bool upper = threadIdx.x & gap;
-        part = merge(upper ? other : part, upper ? part : other);
-      }
+    auto across_warp = [](int lane_bits) {
+      return [=](A value, auto op) {
+        Each<5>([&](int bit) {
+          if (bit < lane_bits) value = op(value, __shfl_xor_sync(~0u, value, 1 << bit));
+        });
+        return value;
+      };
     };
-    across_warp(Min(1 << plan_.lane_bits, 32));
-    if (plan_.lane_bits <= 5) return part;
+    if (plan_.lane_bits <= 5) return merge(part, across_warp(plan_.lane_bits));
+    part = merge(part, across_warp(5));
 
+    // Every block of the cluster gets every warp's part, and then each warp merges them all.
     auto* table = reinterpret_cast<Tuple<A, N>*>(SharedMemory());
-    const int warp_bits = plan_.lane_bits - 5;
-    if (threadIdx.x % 32 == 0) table[threadIdx.x / 32] = part;
-    plan_.cluster > 1 ? SyncCluster() : __syncthreads();
-    part = nothing;
-    for (int i = threadIdx.x % 32; i < plan_.cluster << warp_bits; i += 32) {
-      Tuple<A, N>* entry = table + (i & ((1 << warp_bits) - 1));
-      part = merge(part, *(plan_.cluster > 1 ? InBlock(entry, i >> warp_bits) : entry));
+    const int lane = threadIdx.x % 32, warp_bits = plan_.lane_bits - 5;
+    Tuple<A, N>* entry = table + (rank() << warp_bits) + threadIdx.x / 32;
+    if (plan_.cluster > 1) {
+      AwaitStarted();
+      if (lane < plan_.cluster) *InBlock(entry, lane) = part;
+      SyncCluster();
+    } else {
+      if (lane == 0) *entry = part;
+      __syncthreads();
     }
-    across_warp(32);
-    return part;
+    const int count = plan_.cluster << warp_bits;
+    if (count <= 32) return merge(lane < count ? table[lane] : nothing, across_warp(5));
+    part = nothing;
+    for (int i = 0; i < count / 32; ++i) {
+      const Tuple<A, N> next = merge(table[32 * i + lane], across_warp(5));
+      if (lane == i) part = next;
+    }
+    return merge(part, across_warp(5));
   }
 
   template <typename A, int N>
   __device__ __forceinline__ Tuple<A, N> Sum(Tuple<A, N> part) const {
-    return Reduce(part, {}, [](Tuple<A, N> a, Tuple<A, N> b) {
-      Each<N>([&](int i) { a[i] += b[i]; });
-      return a;
+    return Reduce(part, {}, [](Tuple<A, N> sums, auto combine) {
+      Each<N>([&](int i) { sums[i] = combine(sums[i], Plus()); });
+      return sums;
     });
   }
 
  private:
+  __device__ int rank() const { return blockIdx.x & (plan_.cluster - 1); }
+
   const RowPlan& plan_;
+  int64_t start_;
   int first_, step_, end_;
 };
 

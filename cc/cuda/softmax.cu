@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
         held[k].To(values);
         if (kMasked) Hide<A>(row.Of(where) + column, -INFINITY, values);
       });
-  const A top = sums[0], factor = logarithm ? log(sums[1]) : 1 / sums[1];
+  const A top = sums[0], factor = logarithm ? log(sums[1]) : Reciprocal(sums[1]);
   for (int round = plan.rounds - 1; round >= 0; --round) {
     if (round < plan.rounds - 1) row.Fetch(x, round, held);
     row.ForEach(round, [&](int k, int column) {

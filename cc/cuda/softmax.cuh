@@ -40,12 +40,12 @@ __device__ __forceinline__ Tuple<Wide<T>, N> SumExponentials(const Row<T, V>& ro
       });
     });
   }
-  return row.Reduce(part, nothing, [](Part a, Part b) {
-    const A top = fmax(a[0], b[0]);
-    a[1] = a[1] * Exp(a[0] - Pivot(top)) + b[1] * Exp(b[0] - Pivot(top));
-    a[0] = top;
-    if constexpr (N == 3) a[2] += b[2];
-    return a;
+  return row.Reduce(part, nothing, [](Part own, auto combine) {
+    const A top = combine(own[0], [](A a, A b) { return fmax(a, b); });
+    own[1] = combine(own[1] * Exp(own[0] - Pivot(top)), Plus());
+    own[0] = top;
+    if constexpr (N == 3) own[2] = combine(own[2], Plus());
+    return own;
   });
 }
 

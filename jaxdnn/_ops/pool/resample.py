@@ -59,8 +59,8 @@ def _definition(result: str, spec: ResampleSpec, a: Arrays) -> Mapping[str, Arra
     return {result: value.astype(source.dtype)}
 
 
-def _launch(site: Site, x: Array, tables: list[Taps], dtype: Any) -> Array:
-    """Maps `(batch, d, h, w, channels)` by three tables."""
+def _launch(site: Site, x: Array, tables: list[Taps], axes: int, dtype: Any) -> Array:
+    """Maps `(batch, d, h, w, channels)` by three tables: h's alone, w's too, or all."""
     operands: dict[str, Any] = dict(x=x)
     for name, table, size in zip("dhw", tables, x.shape[1:]):
         starts, weights = in_blocks(table, _ROWS if name == "h" else 1, size)
@@ -69,14 +69,14 @@ def _launch(site: Site, x: Array, tables: list[Taps], dtype: Any) -> Array:
     shape = (len(x), *(len(table.starts) for table in tables), x.shape[-1])
     if max(*shape[1:], *x.shape[1:]) >= 2**28:
         raise Unsupported("an axis must be shorter than 2**28")
-    return site.run("resample", operands, dict(y=like(shape, dtype)))["y"]
+    return site.run("resample", operands, dict(y=like(shape, dtype)), axes=axes)["y"]
 
 
 def _launch_along(site: Site, x: Array, axis: int, table: Taps, dtype: Any) -> Array:
     """Maps one axis. All those after it serve as channels."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     flat = x.reshape(math.prod(before), 1, x.shape[axis], 1, math.prod(after))
-    return _launch(site, flat, [_SAME, table, _SAME], dtype).reshape(*before, -1, *after)
+    return _launch(site, flat, [_SAME, table, _SAME], 1, dtype).reshape(*before, -1, *after)
 
 
 def _native(result: str, site: Site, spec: ResampleSpec, a: Arrays) -> Mapping[str, Array]:
@@ -92,7 +92,7 @@ def _native(result: str, site: Site, spec: ResampleSpec, a: Arrays) -> Mapping[s
         y = _launch_along(site, x, first, tables[first - 1], wide)
         y = _launch_along(site, y, second, tables[second - 1], x.dtype)
     else:
-        y = _launch(site, as_5d(x), [_SAME, *tables][-3:], x.dtype)
+        y = _launch(site, as_5d(x), [_SAME, *tables][-3:], len(tables), x.dtype)
         y = y.reshape(y.shape[:1] + y.shape[1 - x.ndim :])
     return {result: y}
 
