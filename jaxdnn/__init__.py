@@ -1,5 +1,6 @@
 """Fast kernels for convolutional networks in JAX. Every public name is listed here."""
 
+from jaxdnn._accelerate.entry import accelerate
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.settings import config
 from jaxdnn._ops.conv.api import conv, conv_transpose, dense
@@ -22,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "RunningStats",
     "Unsupported",
+    "accelerate",
     "adaptive_avg_pool",
     "adaptive_max_pool",
     "avg_pool",

@@ -71,16 +71,20 @@ class Kernel:
         results: str = "y",
         batch_ndim: int = 1,
     ) -> Arrays:
+        call = Call(
+            spec, settings.current(), implementation, (), tuple(results.split()), batch_ndim
+        )
+        return self.bind(call, self.varying_alike(operands))
+
+    @staticmethod
+    def varying_alike(operands: Mapping[str, Array | None]) -> dict[str, Array]:
+        """Under shard_map, each cast transposes into the psum that a shared gradient needs."""
         given = {name: a for name, a in operands.items() if a is not None}
-        # Under shard_map, each cast transposes into the psum that a shared gradient needs.
         varying = {name: jax.typeof(a).manual_axis_type.varying for name, a in given.items()}
         for name, own in varying.items():
             if missing := tuple(sorted(frozenset().union(*varying.values()) - own)):
                 given[name] = lax.pcast(given[name], missing, to="varying")
-        names = tuple(results.split())
-        return self.bind(
-            Call(spec, settings.current(), implementation, (), names, batch_ndim), given
-        )
+        return given
 
     def bind(self, call: Call, operands: Mapping[str, Array], **changes: Any) -> Arrays:
         """Applies the primitive with the batch, groups and settings of another call."""

@@ -97,4 +97,6 @@ def leading_spec(avals: Sequence[Any], ndim: int) -> tuple[Any, ...]:
 
 
 def sharded_like(value: Array, aval: Any) -> Array:
-    return jax.sharding.reshard(value, aval.sharding) if aval.sharding.mesh.explicit_axes else value
+    if not aval.sharding.mesh.explicit_axes or jax.typeof(value).sharding == aval.sharding:
+        return value
+    return jax.sharding.reshard(value, aval.sharding)

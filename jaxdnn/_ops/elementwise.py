@@ -10,17 +10,26 @@ from jaxdnn._ops.arguments import Checker
 from jaxdnn._ops.epilogue import EpilogueSpec, activation_kernel
 from jaxdnn._ops.prelu import prelu
 
-_NAMES = ("relu", "relu6", "clipped_relu", "leaky_relu", "sigmoid", "tanh")
+_NAMES = ("activation", "relu", "relu6", "clipped_relu", "leaky_relu", "sigmoid", "tanh")
 _KERNELS = {name: activation_kernel(name)[0] for name in _NAMES}
+
+
+def apply_activation(
+    fused: activation.Activation,
+    x: Array,
+    op: str = "activation",
+    implementation: str | None = None,
+) -> Array:
+    # Any axis may be sharded, so all but the last are the batch.
+    batch_ndim = max(x.ndim - 1, 0)
+    return _KERNELS[op](EpilogueSpec(fused), implementation, dict(x=x), batch_ndim=batch_ndim).y
 
 
 def _apply(op: str, x: Any, implementation: str | None, parameter: Any = None) -> Array:
     check = Checker(op, implementation)
     x = check.floats("x", x)
     fused, _ = activation.parse(check, op if parameter is None else (op, parameter), x.dtype)
-    # Any axis may be sharded, so all but the last are the batch.
-    batch_ndim = max(x.ndim - 1, 0)
-    return _KERNELS[op](EpilogueSpec(fused), implementation, dict(x=x), batch_ndim=batch_ndim).y
+    return apply_activation(fused, x, op, implementation)
 
 
 def relu(x: ArrayLike, *, implementation: str | None = None) -> Array:

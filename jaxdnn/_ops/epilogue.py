@@ -125,32 +125,32 @@ def activation_kernel(name: str, with_cudnn: bool = True) -> tuple[Kernel, Backw
 _activate, _backward = activation_kernel("epilogue", with_cudnn=False)
 
 
-def differentiate_through(kernel: Kernel) -> None:
+def differentiate_through(kernel: Kernel, result: str) -> None:
     """Extends the JVP rule of a multilinear kernel to its `bias`, `residual` and `activation`."""
     bare_rule = kernel.jvp
 
     def rule(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
-        (result,), activation = call.results, call.spec.activation
+        activation = call.spec.activation
         extras = [name for name in ("bias", "residual") if name in args]
         if not (extras or activation):
             return bare_rule(call, args, moving)
+        whole = replace(call, results=(result,))
         bare = replace(call, spec=replace(call.spec, activation=Activation()))
         own = None if call.implementation == "cudnn" else call.implementation
         ending = replace(call, spec=EpilogueSpec(activation), implementation=own, results=("y",))
         if activation.output_gives_slope:
-            y = kernel.bind(call, args)[result]
+            y = kernel.bind(whole, args)[result]
             saved = dict(y=y) if activation else {}
         else:
-            saved = dict(x=kernel.bind(bare, args)[result])
+            saved = dict(x=kernel.bind(whole, args, spec=bare.spec)[result])
             y = _activate.bind(ending, saved).y
 
         tangents = {name: moving.pop(name) for name in extras if name in moving}
+        factors = Arrays((name, a) for name, a in args.items() if name not in extras)
+        outs, douts = Arrays(copy=args.x), Arrays({result: jnp.zeros_like(y)})
         if moving:
-            factors = Arrays((name, a) for name, a in args.items() if name not in extras)
-            dz = bare_rule(bare, factors, moving)[1][result]
-        else:
-            dz = jnp.zeros_like(y)
-        dy = _backward.push_forward(ending, saved, {"x": dz, **tangents}, dict(y=y)).y
-        return Arrays({result: y}), Arrays({result: dy})
+            outs, douts = bare_rule(bare, factors, moving)
+        dy = _backward.push_forward(ending, saved, {"x": douts[result], **tangents}, dict(y=y)).y
+        return Arrays(outs | {result: y}), Arrays(douts | {result: dy})
 
     kernel.jvp = rule

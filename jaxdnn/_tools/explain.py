@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jaxdnn._accelerate.rewriting import LEFT_ALONE
 from jaxdnn._core import choice
 from jaxdnn._core.kernel import KERNELS
 
@@ -63,24 +64,38 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
             yield from _equations(inner)
 
 
+def _shapes(eqn: Any) -> str:
+    def describe(aval: Any) -> str:
+        return (
+            f"{_TYPE_NAMES.get(aval.dtype.name, aval.dtype.name)}[{','.join(map(str, aval.shape))}]"
+        )
+
+    source = max((v.aval for v in eqn.invars), key=lambda aval: aval.ndim)
+    return f"{describe(source)} -> {describe(eqn.outvars[0].aval)}"
+
+
 def _row(eqn: Any, chosen: choice.Choice) -> Row:
     call = eqn.params["call"]
-
-    def describe(variable: Any) -> str:
-        name = variable.aval.dtype.name
-        return f"{_TYPE_NAMES.get(name, name)}[{','.join(map(str, variable.aval.shape))}]"
-
     fused = [name for name in ("bias", "residual") if name in call.operands]
     if activation := getattr(call.spec, "activation", None):
         fused.append(str(activation))
-    shapes = f"{describe(eqn.invars[0])} -> {describe(eqn.outvars[0])}"
-    return Row(KERNELS[eqn.primitive].name, *chosen, shapes, tuple(fused))
+    return Row(KERNELS[eqn.primitive].name, *chosen, _shapes(eqn), tuple(fused))
+
+
+def _reason_left(eqn: Any) -> str:
+    """Why `accelerate` left this equation, if it is in the forward pass and it did."""
+    scopes = [scope.name for scope in eqn.source_info.name_stack.stack]
+    marked = [name.removeprefix(LEFT_ALONE) for name in scopes if name.startswith(LEFT_ALONE)]
+    op, _, reason = marked[-1].partition(": ") if marked else ("", "", "")
+    return reason if op == eqn.primitive.name and "transpose" not in scopes else ""
 
 
 def explain(
     fn: Callable[..., Any], *args: Any, platform: str | None = None, **kwargs: Any
 ) -> Report:
     """Lists the jaxdnn ops of `fn(*args, **kwargs)`: where each runs, and why. Nothing runs.
+
+    What `accelerate` looked at and left has a row too, under the name of its JAX primitive.
 
     Arrays among the arguments may be given as `jax.ShapeDtypeStruct`. To see the backward pass,
     explain `jax.grad(fn)`. `platform="cuda"` answers for a GPU from a machine without one, except
@@ -105,4 +120,8 @@ def explain(
             key = choice.key(kernel, eqn.params["call"], [v.aval for v in eqn.invars])
             if key in choices:  # A branch for another platform is never lowered.
                 rows.append(_row(eqn, choices[key]))
+        elif reason := _reason_left(eqn):
+            rows.append(
+                Row(eqn.primitive.name, "xla", f"left as written: {reason}", _shapes(eqn), ())
+            )
     return Report(tuple(rows))

@@ -12,10 +12,10 @@ from jax.typing import ArrayLike
 from jaxdnn._core.derivatives import Backward
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._ops import activation as activations
-from jaxdnn._ops.activation import Activation, ActivationLike
+from jaxdnn._ops.activation import ActivationLike
 from jaxdnn._ops.arguments import Checker, broadcast_beside, wide_type
 from jaxdnn._ops.norm import cudnn, definition, natives
-from jaxdnn._ops.norm.definition import NormSpec
+from jaxdnn._ops.norm.definition import NormSpec, takes_mask
 
 
 class RunningStats(NamedTuple):
@@ -49,11 +49,6 @@ def _kernel(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> 
 _TRAINING = _kernel("batch_norm", "", independent=False, with_cudnn=True)
 _FROZEN = _kernel("batch_norm", "", independent=True, with_cudnn=True)
 _GROUP = _kernel("group_norm", "scale bias mean var", independent=True, with_cudnn=False)
-
-
-def _masked(x: Array, axes: tuple[int, ...], activation: Activation, residual: Any) -> bool:
-    whole_words = axes == (-1,) and x.shape[-1] * x.dtype.itemsize % 64 == 0
-    return activation.name == "relu" and residual is not None and whole_words
 
 
 def batch_norm(
@@ -103,7 +98,7 @@ def batch_norm(
     operands = {k: a[None] if a is not None and -x.ndim in axes else a for k, a in full.items()}
     operands["scale"] = check.parameter("scale", scale, x, features)
     operands["bias"] = check.parameter("bias", bias, x, features)
-    common = (axes, check.real("eps", eps, 0), fused, _masked(x, axes, fused, residual))
+    common = (axes, check.real("eps", eps, 0), fused, takes_mask(x, axes, fused, residual))
     if not training:
         assert given is not None
         spec = NormSpec(*common, frozen=True)
@@ -215,7 +210,7 @@ def group_norm(
         axes,
         check.real("eps", eps, 0),
         fused,
-        _masked(x, axes, fused, residual),
+        takes_mask(x, axes, fused, residual),
         groups=int(groups),
         sample_ndim=x.ndim - batch_ndim,
     )

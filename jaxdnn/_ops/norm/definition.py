@@ -38,6 +38,11 @@ def mask_bits(dtype: Any) -> int:
     return 16 // dtype.itemsize
 
 
+def takes_mask(x: Array, axes: tuple[int, ...], activation: Activation, residual: Any) -> bool:
+    whole_words = axes == (-1,) and x.shape[-1] * x.dtype.itemsize % 64 == 0
+    return activation.name == "relu" and residual is not None and whole_words
+
+
 def pack_mask(z: Array, dtype: Any) -> Array:
     bits = (z > 0).reshape(*z.shape[:-1], z.shape[-1] // mask_bits(dtype), mask_bits(dtype))
     places = lax.broadcasted_iota(jnp.uint8, bits.shape, bits.ndim - 1)

@@ -1,0 +1,5 @@
+"""`accelerate`: two passes over a function's graph.
+
+The first recognises plain JAX ops and replaces each by a bare jaxdnn op. The second fuses the
+bias, residual and activation round every jaxdnn op, whether it was recognised or written.
+"""

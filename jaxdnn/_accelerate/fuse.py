@@ -1,0 +1,159 @@
+"""The second pass: `activation(op * scale + bias + residual)` becomes one call of a jaxdnn op."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdnn._accelerate import polynomial as poly
+from jaxdnn._accelerate.expansion import Expansion, spine, unwritten
+from jaxdnn._accelerate.graph import Graph, Node, NoMatch, View, part, require
+from jaxdnn._accelerate.rewriting import Match, Pass, Redirecting
+from jaxdnn._accelerate.templates import activations
+from jaxdnn._core.kernel import KERNELS
+from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.conv.kernels import CONV
+from jaxdnn._ops.conv.spec import ConvSpec
+from jaxdnn._ops.norm.definition import NormSpec, takes_mask
+
+_FUSING = ("conv", "conv_transpose", "dense", "batch_norm", "group_norm", "layer_norm")
+
+
+def _chain(root: Node, graph: Graph) -> Match:
+    for activation, z, outer in activations(root):
+        splits: list[Any] = [(z, None)]
+        if z.op == "add" and z.args[0].shape == z.args[1].shape and z.args[0] is not z.args[1]:
+            # The later term first: the earlier one is then there already.
+            splits += [sorted(z.args, reverse=True), sorted(z.args)]
+        for y, residual in splits:
+            for x in spine(y):
+                try:
+                    return _fused(root, Producer(x, graph), y, activation, residual, outer | {z})
+                except NoMatch:
+                    continue
+    raise NoMatch
+
+
+class Producer:
+    """The call of a jaxdnn op whose main result, perhaps transposed, is `value`."""
+
+    def __init__(self, value: Node, graph: Graph) -> None:
+        self.value, self.graph, self.view = value, graph, View(value, graph)
+        self.result = node = self.view.source
+        if node.op == "get" and node.params["index"] == 0:
+            node = node.args[0]
+        require(node.eqn and node.eqn.primitive in KERNELS)
+        self.node, self.kernel, self.call = node, KERNELS[node.eqn.primitive], node.params["call"]
+        require(self.kernel.name in _FUSING and self.call.results[0] in ("x", "y"))
+        require(not self.call.groups and "copy" not in self.call.results)
+        self.operands = dict(zip(self.call.operands, node.args))
+
+    def channel_axis(self, shape: tuple[int, ...]) -> int:
+        """Which axis of `value`, reshaped to `shape`, is the last of the op's result."""
+        size, stride = self.result.shape[-1], 1
+        for step in reversed(self.view.steps):
+            if order := step.params.get("permutation"):
+                at = _axis_with(step.args[0].shape, size, stride)
+                stride = int(np.prod(step.shape[order.index(at) + 1 :]))
+        return _axis_with(shape, size, stride)
+
+
+def _axis_with(shape: tuple[int, ...], size: int, stride: int) -> int:
+    axes = [a for a, n in enumerate(shape) if n == size and np.prod(shape[a + 1 :]) == stride]
+    require(axes)
+    return axes[-1]
+
+
+def _fused(
+    root: Node,
+    producer: Producer,
+    y: Node,
+    activation: Activation,
+    residual: Node | None,
+    outer: set[Node],
+) -> Match:
+    call, graph, view = producer.call, producer.graph, producer.view
+    e = Expansion(y, producer.value)
+    scale, bias = poly.coefficient(e.polynomial, e.atom), poly.coefficient(e.polynomial)
+    require(poly.same(e.polynomial, poly.add(poly.mul(poly.of(e.atom), scale), bias)))
+    require(root.dtype == producer.result.dtype and root.shape == y.shape)
+    affine, scales = bool(bias) or poly.number(scale) != 1, poly.number(scale) != 1
+    if affine or activation or residual:
+        require(not call.spec.activation and not (residual and "residual" in producer.operands))
+    leaves: list[Node] = []
+    if affine:
+        require(
+            isinstance(call.spec, ConvSpec) and not (scales and "residual" in producer.operands)
+        )
+        require(not scales or call.results[0] == "y" or call.spec.groups == 1)
+        axes = [producer.channel_axis(y.shape)]
+        leaves, evaluate = poly.scale_and_bias(scale, bias, y.shape, axes)
+    inside = e.made_from_x() | outer | {*view.steps, producer.result}
+    absorbed = unwritten(root, inside, set(), graph)
+    require(residual not in inside)
+    shared = _shared_input(producer)
+    require(affine or activation or residual or shared)
+
+    def run(*values: Any) -> Any:
+        operands = dict(zip(call.operands, values))
+        if affine:
+            _fold(operands, *evaluate(root.dtype, *values[len(operands) :][: len(leaves)]))
+        if residual:
+            operands["residual"] = view.backward(jnp.reshape(values[-1], producer.value.shape))
+        spec = replace(call.spec, activation=activation or call.spec.activation)
+        if isinstance(spec, NormSpec):
+            spec = replace(
+                spec,
+                masked=takes_mask(
+                    operands["x"], spec.axes, spec.activation, operands.get("residual")
+                ),
+            )
+        results = (*call.results, "copy") if shared else call.results
+        out = producer.kernel.bind(
+            call, producer.kernel.varying_alike(operands), spec=spec, results=results
+        )
+        arrays = [
+            view.forward(out[results[0]]).reshape(root.shape),
+            *(out[r] for r in call.results[1:]),
+        ]
+        return Redirecting(arrays, {shared.source: shared.backward(out["copy"])} if shared else {})
+
+    whole = Node("fused", [*producer.node.args, *leaves, *[residual] * bool(residual)], run=run)  # type: ignore[list-item]
+    others = {
+        reader: part(whole, reader.params["index"])
+        for reader in graph.readers[producer.node]
+        if len(call.results) > 1 and reader and reader is not producer.result
+    }
+    return Match(part(whole, 0), absorbed, others)
+
+
+def _fold(operands: dict[str, Any], scale: Any, bias: Any) -> None:
+    """A scale, as of a frozen batch norm, goes into the weight."""
+    if scale is not None:
+        w = operands["w"]
+        channels = w.ndim - (1 if "x" in operands else 2)
+        spread = jnp.expand_dims(scale, [a for a in range(w.ndim) if a != channels])
+        operands["w"] = (w.astype(scale.dtype) * spread).astype(w.dtype)
+        if "bias" in operands:
+            operands["bias"] *= scale
+    if bias is not None:
+        operands["bias"] = operands["bias"] + bias if "bias" in operands else bias
+
+
+def _shared_input(producer: Producer) -> View | None:
+    """The way to a convolution's input from a value that has other readers, such as a shortcut.
+
+    They read a copy that the convolution hands on, so that their gradient comes back through it,
+    and its data gradient adds into theirs.
+    """
+    if producer.kernel is not CONV["y"]:
+        return None
+    x, readers = producer.operands["x"], producer.graph.readers
+    view = View(x, producer.graph, through=len(readers[x]) == 1)
+    first = view.steps[-1] if view.steps else producer.node
+    later = any(reader and first < reader for reader in readers[view.source])
+    return view if later else None
+
+
+FUSE = Pass([_chain])
