@@ -76,21 +76,27 @@ def warm_up(case: Case, compiled: bool) -> None:
     torch.cuda.empty_cache()
 
 
-def measure(case: Case, compiled: bool) -> tuple[float, list[np.ndarray]]:
-    """Microseconds, and samples of the result and of x's gradient."""
-    torch.backends.cudnn.benchmark = True
-    step = _step(case, compiled)
+def microseconds(step: Callable[[], Any]) -> float:
     for _ in range(3):
-        results = step()
+        step()
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         for _ in range(REPEATS):
             step()
         torch.cuda.synchronize()
     events = [e for e in profile.events() if e.device_type.name == "CUDA"]
+    events = [e for e in events if not e.name.startswith(("Optimizer", "## Call"))]  # Spans.
     kernels = [(e.name, e.device_time) for e in sorted(events, key=lambda e: e.time_range.start)]
-    images = [r.detach().movedim(1, -1) if r.ndim > 2 else r.detach() for r in results[:2]]
+    return device_time.median(kernels, REPEATS)
+
+
+def measure(case: Case, compiled: bool) -> tuple[float, list[np.ndarray]]:
+    """Microseconds, and samples of the result and of x's gradient."""
+    torch.backends.cudnn.benchmark = True
+    step = _step(case, compiled)
+    time = microseconds(step)
+    images = [r.detach().movedim(1, -1) if r.ndim > 2 else r.detach() for r in step()[:2]]
     samples = [device_time.sample(r.reshape(-1)).float().cpu().numpy() for r in images]
-    del step, results, images
+    del step, images
     torch.cuda.empty_cache()
-    return device_time.median(kernels, REPEATS), samples
+    return time, samples

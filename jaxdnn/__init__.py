@@ -1,5 +1,6 @@
 """Fast kernels for convolutional networks in JAX. Every public name is listed here."""
 
+from jaxdnn import optim, tensor
 from jaxdnn._accelerate.entry import accelerate
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.settings import config
@@ -17,6 +18,7 @@ from jaxdnn._ops.pool.resize import resize
 from jaxdnn._ops.prelu import prelu
 from jaxdnn._ops.softmax import log_softmax, softmax
 from jaxdnn._tools.explain import explain
+from jaxdnn._tools.machine import devices, info
 
 __version__ = "0.1.0"
 
@@ -34,14 +36,17 @@ __all__ = [
     "conv_transpose",
     "convs_saveable",
     "dense",
+    "devices",
     "explain",
     "group_norm",
+    "info",
     "layer_norm",
     "leaky_relu",
     "local_response_norm",
     "log_softmax",
     "max_pool",
     "max_unpool",
+    "optim",
     "prelu",
     "relu",
     "relu6",
@@ -50,4 +55,5 @@ __all__ = [
     "softmax",
     "softmax_cross_entropy",
     "tanh",
+    "tensor",
 ]

@@ -3,6 +3,8 @@ import tempfile
 
 # Test processes share the GPU, and must not touch the user's tuning cache.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# The speed of XLA's own kernels is of no account here.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 _cache = tempfile.TemporaryDirectory(prefix="jaxdnn-tests-")
 os.environ["JAXDNN_CACHE_DIR"] = _cache.name
 

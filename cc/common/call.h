@@ -72,6 +72,10 @@ class Call {
   // Device memory that lasts until the handler returns, or null. For the initialize stage only.
   std::function<void*(int64_t bytes)> allocate;
 
+  // XLA's pool, on the CPU.
+  std::function<void(std::function<void()>)> schedule;
+  int64_t threads = 1;
+
   const Buffer* Find(std::string_view name) const;
   bool Has(std::string_view name) const { return Find(name) != nullptr; }
   const Buffer& Get(std::string_view name) const;

@@ -99,9 +99,13 @@ std::shared_ptr<ffi::Ffi> MakeHandler(Stage stage, Role role) {
   using Rets = ffi::RemainingRets;
   using Stream = ffi::PlatformStream<void*>;
   if (role == Role::kCpuExecute) {
-    return Everything().To([=](Args args, Rets rets, ffi::Dictionary attributes) {
-      return Run(stage, {}, args, rets, attributes);
-    });
+    return Everything().Ctx<ffi::ThreadPool>().To(
+        [=](Args args, Rets rets, ffi::Dictionary attributes, ffi::ThreadPool pool) {
+          Call call;
+          call.threads = pool.num_threads();
+          call.schedule = [&](std::function<void()> task) { pool.Schedule(std::move(task)); };
+          return Run(stage, std::move(call), args, rets, attributes);
+        });
   }
   if (role == Role::kCudaExecute) {
     return Everything().Ctx<Stream>().To(

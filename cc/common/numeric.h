@@ -31,6 +31,11 @@ JAXDNN_SHARED constexpr auto CeilDiv(A a, B b) {
   return (a + b - 1) / b;
 }
 
+// Cuts `count` into the fewest equal parts of at most `most`, and returns their size.
+inline int64_t PartSize(int64_t count, int64_t most) {
+  return CeilDiv(count, CeilDiv(count, most));
+}
+
 template <typename T>
 JAXDNN_SHARED constexpr T Min(T a, T b) {
   return b < a ? b : a;

@@ -70,16 +70,9 @@ void DispatchDepthwise(const Call& call, const ConvProblem& p, F f) {
   });
 }
 
-// The kernels of depthwise_rolling.cu. They return false for a window that they do not take.
+// The kernels of depthwise_rolling.cu. They return false or 0 for a window that they do not take.
 bool TryRolling(const Call& call, const ConvProblem& p, bool transposed);
-bool TryRollingDw(const Call& call, const ConvProblem& p);
-
-// Adds the `count` rows of the workspace, each a partial weight gradient, in a fixed order.
-void AddPartials(const Call& call, const ConvProblem& p, int count);
-
-// Cuts `count` into the fewest equal parts of at most `most`, and returns their size.
-inline int64_t PartSize(int64_t count, int64_t most) {
-  return CeilDiv(count, CeilDiv(count, most));
-}
+// Returns the number of partial sums that it left in the workspace.
+int TryRollingDw(const Call& call, const ConvProblem& p);
 
 }  // namespace jaxdnn::cuda

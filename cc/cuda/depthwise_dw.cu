@@ -2,6 +2,7 @@
 // and a second kernel adds the blocks' sums in a fixed order.
 
 #include "cuda/depthwise.cuh"
+#include "cuda/partials.h"
 #include "cuda/targets.h"
 
 namespace jaxdnn::cuda {
@@ -78,24 +79,9 @@ __global__ void __launch_bounds__(kDepthwiseThreads, sizeof(T) == 2 && S::kTaps 
   });
 }
 
-// Adds the `count` rows of `partials`. A block is 32 rows of 32 columns.
-template <typename T>
-__global__ void AddPartialsKernel(const Wide<T>* partials, int count, int size, T* result) {
-  Wide<T>* table = reinterpret_cast<Wide<T>*>(SharedMemory());
-  const int column = blockIdx.x * 32 + threadIdx.x % 32;
-  Wide<T> sum[1] = {};
-  for (int row = threadIdx.x / 32; row < count && column < size; row += 32) {
-    sum[0] += partials[int64_t{row} * size + column];
-  }
-  table[threadIdx.x] = sum[0];
-  __syncthreads();
-  if (threadIdx.x >= 32 || column >= size) return;
-  for (int row = 1; row < 32; ++row) sum[0] += table[row * 32 + threadIdx.x];
-  Store(result + column, sum);
-}
-
+// Returns the number of partial sums.
 template <typename T, typename S>
-void Run(const Call& call, const ConvProblem& p) {
+int Run(const Call& call, const ConvProblem& p) {
   using A = Wide<T>;
   const Axis &d = p.window.d, &h = p.window.h, &w = p.window.w;
   const int64_t size = p.window.taps() * p.inputs, quads = p.inputs / kQuad;
@@ -121,25 +107,18 @@ void Run(const Call& call, const ConvProblem& p) {
   const int threads = CeilDiv(slab * pieces * lanes, 32) * 32;
   Launch(call, DepthwiseDwKernel<T, S>, {blocks, dim3(threads), threads * kQuad * int{sizeof(A)}},
          p, shares, partials);
-  AddPartials(call, p, blocks.z);
+  return blocks.z;
 }
 
 }  // namespace
-
-void AddPartials(const Call& call, const ConvProblem& p, int count) {
-  DispatchFloat(call.Get("x").type, [&](auto tag) {
-    using T = typename decltype(tag)::Type;
-    const int size = p.window.taps() * p.inputs;
-    Launch(call, AddPartialsKernel<T>, {dim3(CeilDiv(size, 32)), 1024, 1024 * sizeof(Wide<T>)},
-           static_cast<Wide<T>*>(call.workspace), count, size, static_cast<T*>(p.w));
-  });
-}
 
 void DepthwiseDw(const Call& call) {
   for (int64_t group = 0; group < call.groups; ++group) {
     const ConvProblem p(call, ConvPass::kDw, group);
     DispatchDepthwise(call, p, [&](auto tag, auto strip) {
-      if (!TryRollingDw(call, p)) Run<typename decltype(tag)::Type, decltype(strip)>(call, p);
+      int partials = TryRollingDw(call, p);
+      if (!partials) partials = Run<typename decltype(tag)::Type, decltype(strip)>(call, p);
+      AddPartials(call, partials, call.Get("w"), group);
     });
   }
 }

@@ -303,20 +303,21 @@ bool TryRolling(const Call& call, const ConvProblem& p, bool transposed) {
   });
 }
 
-bool TryRollingDw(const Call& call, const ConvProblem& p) {
-  return Dispatch(call, p, [&](auto tag, auto side) {
+int TryRollingDw(const Call& call, const ConvProblem& p) {
+  int partials = 0;
+  Dispatch(call, p, [&](auto tag, auto side) {
     constexpr int kSide = decltype(side)::value;
     Rolls rolls = PlanRolls<kSide>(p, false);
     const int64_t blocks = CeilDiv(rolls.count, rolls.lanes), slabs = rolls.grid.blocks.x / blocks;
     const int64_t room = call.workspace_bytes / (kSide * kSide * p.inputs * sizeof(float));
     Require(room > 0, "the workspace is too small");
-    const int64_t partials = PartSize(blocks, room);
+    partials = PartSize(blocks, room);
     rolls.grid.blocks = slabs * partials;
     rolls.grid.shared_bytes = kSide * kSide * kThreads * kChannels<kSide> * sizeof(float);
     Launch(call, DepthwiseRollingDwKernel<typename decltype(tag)::Type, kSide>, rolls.grid, p,
            rolls, static_cast<float*>(call.workspace));
-    AddPartials(call, p, partials);
   });
+  return partials;
 }
 
 }  // namespace jaxdnn::cuda

@@ -1,5 +1,6 @@
 #include "common/module.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -61,6 +62,34 @@ std::string Refusal(int device, const std::string& target,
   }
 }
 
+int64_t Memory(int device) {
+  cudaDeviceProp properties;
+  JAXDNN_CUDA(cudaGetDeviceProperties, &properties, device);
+  return properties.totalGlobalMem;
+}
+
+bool Reaches(int device, int peer) {
+  int reaches;
+  JAXDNN_CUDA(cudaDeviceCanAccessPeer, &reaches, device, peer);
+  return reaches;
+}
+
+// What is absent is left out.
+std::map<std::string, std::string> Versions() {
+  auto text = [](int v) { return std::to_string(v / 1000) + "." + std::to_string(v % 1000 / 10); };
+  std::map<std::string, std::string> versions = {{"cuda", text(CUDART_VERSION)}};
+  int driver = 0;
+  if (cudaDriverGetVersion(&driver) != cudaSuccess || driver == 0) return versions;
+  versions["driver"] = text(driver);
+  try {
+    const size_t v = cudnn::Version();
+    versions["cudnn"] = std::to_string(v / 10000) + "." + std::to_string(v / 100 % 100) + "." +
+                        std::to_string(v % 100);
+  } catch (const std::runtime_error&) {
+  }
+  return versions;
+}
+
 }  // namespace
 }  // namespace jaxdnn
 
@@ -74,20 +103,26 @@ NB_MODULE(_cuda, module) {
   targets.Add<cuda::ConvDx>("jaxdnn_conv_dx");
   targets.Add<cuda::CrossEntropy>("jaxdnn_cross_entropy");
   targets.Add<cuda::CrossEntropyGrad>("jaxdnn_cross_entropy_grad");
+  targets.Add<cuda::CrossProduct>("jaxdnn_cross_product");
   targets.Add<cuda::Depthwise>("jaxdnn_depthwise");
   targets.Add<cuda::DepthwiseDw>("jaxdnn_depthwise_dw");
   targets.Add<cuda::DepthwiseDx>("jaxdnn_depthwise_dx");
   targets.Add<cuda::LayerNorm>("jaxdnn_layer_norm");
   targets.Add<cuda::LayerNormGrad>("jaxdnn_layer_norm_grad");
+  targets.Add<cuda::Map>("jaxdnn_map");
   targets.Add<cuda::MaxPool>("jaxdnn_max_pool");
   targets.Add<cuda::MaxPoolGrad>("jaxdnn_max_pool_grad");
   targets.Add<cuda::MaxUnpool>("jaxdnn_max_unpool");
   targets.Add<cuda::MaxUnpoolGrad>("jaxdnn_max_unpool_grad");
   targets.Add<cuda::Norm>("jaxdnn_norm");
   targets.Add<cuda::NormGrad>("jaxdnn_norm_grad");
+  targets.Add<cuda::Optimize>("jaxdnn_optimize");
+  targets.Add<cuda::Reduce>("jaxdnn_reduce");
   targets.Add<cuda::Resample>("jaxdnn_resample");
   targets.Add<cuda::Softmax>("jaxdnn_softmax");
   targets.Add<cuda::SoftmaxGrad>("jaxdnn_softmax_grad");
+  targets.Add<cuda::TallProduct>("jaxdnn_tall_product");
+  targets.Add<cuda::Transpose>("jaxdnn_transpose");
 
   AddGraph<cudnn::kConv>(targets);
   AddGraph<cudnn::kConvDx>(targets);
@@ -103,5 +138,6 @@ NB_MODULE(_cuda, module) {
   AddLegacy<cudnn::Softmax>(targets, "jaxdnn_cudnn_softmax");
   AddLegacy<cudnn::SoftmaxGrad>(targets, "jaxdnn_cudnn_softmax_grad");
 
+  module.def("memory", Memory).def("reaches", Reaches).def("versions", Versions);
   module.def("cudnn_refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -52,6 +52,12 @@ void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaSt
   JAXDNN_CUDA(cudaLaunchKernelExC, &config, kernel, arguments);
 }
 
+void CopyUnlessAliased(const Call& call, const Buffer& from, const Buffer& to) {
+  if (from.data == to.data) return;
+  JAXDNN_CUDA(cudaMemcpyAsync, to.data, from.data, call.groups * to.bytes(),
+              cudaMemcpyDeviceToDevice, StreamOf(call));
+}
+
 void Fill(const Call& call, const Buffer& buffer, int byte) {
   if (const int64_t bytes = call.groups * buffer.bytes()) {
     JAXDNN_CUDA(cudaMemsetAsync, buffer.data, byte, bytes, StreamOf(call));

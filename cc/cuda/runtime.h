@@ -63,6 +63,9 @@ struct Grid {
 
 void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream);
 
+// XLA normally gives an operand and the result that overwrites it the same memory.
+void CopyUnlessAliased(const Call& call, const Buffer& from, const Buffer& to);
+
 // Fills a buffer, all its groups included, with one byte.
 void Fill(const Call& call, const Buffer& buffer, int byte);
 

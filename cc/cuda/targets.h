@@ -13,6 +13,9 @@ void Conv(const Call& call);
 void ConvDx(const Call& call);
 void ConvDw(const Call& call);
 
+void TallProduct(const Call& call);
+void CrossProduct(const Call& call);
+
 void Depthwise(const Call& call);
 void DepthwiseDx(const Call& call);
 void DepthwiseDw(const Call& call);
@@ -27,6 +30,11 @@ void MaxUnpoolGrad(const Call& call);
 
 void Norm(const Call& call);
 void NormGrad(const Call& call);
+
+void Map(const Call& call);
+void Reduce(const Call& call);
+void Transpose(const Call& call);
+void Optimize(const Call& call);
 
 void Resample(const Call& call);
 

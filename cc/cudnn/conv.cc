@@ -98,12 +98,8 @@ std::vector<Variant> Variants(const Call& call) {
   return {{builder(true)}, separate};
 }
 
-// XLA normally gives the residual and the result the same memory.
 void StartFromResidual(const Call& call) {
-  const Buffer *residual = call.Find("residual"), &x = call.Get("x");
-  if (!residual || residual->data == x.data) return;
-  JAXDNN_CUDA(cudaMemcpyAsync, x.data, residual->data, call.groups * x.bytes(),
-              cudaMemcpyDeviceToDevice, cuda::StreamOf(call));
+  if (call.Has("residual")) cuda::CopyUnlessAliased(call, call.Get("residual"), call.Get("x"));
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-"""`accelerate`: two passes over a function's graph.
+"""`accelerate`: three passes over a function's graph.
 
 The first recognises plain JAX ops and replaces each by a bare jaxdnn op. The second fuses the
 bias, residual and activation round every jaxdnn op, whether it was recognised or written.
+The third folds batch norms into the 1x1 convolutions before them.
 """

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from jaxdnn._accelerate.fold import FOLD
 from jaxdnn._accelerate.fuse import FUSE
 from jaxdnn._accelerate.recognise import RECOGNISE
 
@@ -24,7 +25,7 @@ def rewritten(thunk: Callable[[], Any]) -> Any:
         seen[:] = tree, [None if isinstance(leaf, jax.Array) else leaf for leaf in leaves]
         return [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
 
-    results = iter(FUSE(RECOGNISE.retrace(jax.make_jaxpr(arrays)())))
+    results = iter(FOLD(FUSE.retrace(RECOGNISE.retrace(jax.make_jaxpr(arrays)()))))
     tree, others = seen
     return jax.tree.unflatten(tree, [next(results) if leaf is None else leaf for leaf in others])
 

@@ -46,8 +46,13 @@ class Producer:
         require(node.eqn and node.eqn.primitive in KERNELS)
         self.node, self.kernel, self.call = node, KERNELS[node.eqn.primitive], node.params["call"]
         require(self.kernel.name in _FUSING and self.call.results[0] in ("x", "y"))
-        require(not self.call.groups and "copy" not in self.call.results)
+        require(not self.call.groups)
         self.operands = dict(zip(self.call.operands, node.args))
+
+    def other_results(self, whole: Node) -> dict[Node, Node]:
+        """Recipes that take the call's other results from `whole`."""
+        readers = self.graph.readers[self.node] if len(self.call.results) > 1 else set()
+        return {r: part(whole, r.params["index"]) for r in readers if r and r is not self.result}
 
     def channel_axis(self, shape: tuple[int, ...]) -> int:
         """Which axis of `value`, reshaped to `shape`, is the last of the op's result."""
@@ -74,6 +79,7 @@ def _fused(
     outer: set[Node],
 ) -> Match:
     call, graph, view = producer.call, producer.graph, producer.view
+    require("copy" not in call.results)
     e = Expansion(y, producer.value)
     scale, bias = poly.coefficient(e.polynomial, e.atom), poly.coefficient(e.polynomial)
     require(poly.same(e.polynomial, poly.add(poly.mul(poly.of(e.atom), scale), bias)))
@@ -120,12 +126,7 @@ def _fused(
         return Redirecting(arrays, {shared.source: shared.backward(out["copy"])} if shared else {})
 
     whole = Node("fused", [*producer.node.args, *leaves, *[residual] * bool(residual)], run=run)  # type: ignore[list-item]
-    others = {
-        reader: part(whole, reader.params["index"])
-        for reader in graph.readers[producer.node]
-        if len(call.results) > 1 and reader and reader is not producer.result
-    }
-    return Match(part(whole, 0), absorbed, others)
+    return Match(part(whole, 0), absorbed, producer.other_results(whole))
 
 
 def _fold(operands: dict[str, Any], scale: Any, bias: Any) -> None:

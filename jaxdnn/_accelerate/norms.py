@@ -1,12 +1,10 @@
 """Recognises `(x - mean) * rstd * scale + bias`. The mean's place tells batch from group norm."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxdnn._accelerate import polynomial as poly
 from jaxdnn._accelerate.expansion import Expansion, spine, unwritten
@@ -14,7 +12,7 @@ from jaxdnn._accelerate.graph import Graph, Node, NoMatch, View, require
 from jaxdnn._accelerate.places import place_of, size_of
 from jaxdnn._accelerate.polynomial import Atom, Polynomial
 from jaxdnn._accelerate.rewriting import Match
-from jaxdnn._ops.norm.api import batch_norm, group_norm
+from jaxdnn._ops.norm.api import group_norm, tracked_batch_norm
 
 
 def norm(y: Node, graph: Graph) -> Match:
@@ -39,18 +37,17 @@ def _norm_of(e: Expansion, graph: Graph) -> Match:
     axis, groups, leaves, evaluate = _arrangement(y.shape, rstd, scale, bias)
     absorbed = unwritten(y, e.made_from_x(), e.copies_of_x(), graph)
     # After a convolution, the transposes into and out of the fast layout cancel with its own.
-    at = -1 if _follows_a_convolution(e.x, graph) else axis
+    at = -1 if _follows_a_convolution(e.x, graph) else axis - len(y.shape)
 
     def run(x: Any, *values: Any) -> list[Array]:
         x = jnp.asarray(x, jnp.promote_types(x.dtype, y.dtype)).reshape(y.shape)
-        x, parameters = jnp.moveaxis(x, axis, at), evaluate(x.dtype, *values)
+        x, (scale, bias) = jnp.moveaxis(x, axis, at), evaluate(x.dtype, *values)
         if groups:
             return [
-                jnp.moveaxis(group_norm(x, groups, *parameters, eps=rstd.power, axis=at), at, axis)
+                jnp.moveaxis(group_norm(x, groups, scale, bias, eps=rstd.power, axis=at), at, axis)
             ]
-        options: dict[str, Any] = dict(eps=rstd.power, axis=at, axis_name=rstd.over or None)
-        out, stats = batch_norm(x, *parameters, training=True, unbiased=False, **options)
-        return [jnp.moveaxis(out, at, axis), *_differentiable(at % x.ndim, rstd.over, x, *stats)]
+        out, *stats = tracked_batch_norm(x, scale, bias, rstd.power, at, rstd.over)
+        return [jnp.moveaxis(out, at, axis), *stats]
 
     whole = Node("recognised", [e.x, *leaves], run=run)
 
@@ -93,23 +90,3 @@ def _arrangement(
 def _follows_a_convolution(x: Node, graph: Graph) -> bool:
     sources = (View(node, graph).source for node in spine(x))
     return any(node.op in ("conv_general_dilated", "jaxdnn_conv") for node in sources)
-
-
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _differentiable(axis: int, names: Any, x: Array, mean: Array, var: Array) -> Any:
-    """The kernel's statistics carry no gradient, but the model's did. Unused, this is free."""
-    return mean, var
-
-
-@_differentiable.defjvp
-def _(axis: int, names: Any, primals: Any, tangents: Any) -> Any:
-    mean, var = _differentiable(axis, names, *primals)
-    return (mean, var), _moment_tangents(axis, names, primals[0], mean, tangents[0])
-
-
-@partial(jax.jit, static_argnums=(0, 1))
-@partial(jax.checkpoint, static_argnums=(0, 1))  # Keeps x, which the norm keeps anyway.
-def _moment_tangents(axis: int, names: Any, x: Array, mean: Array, dx: Array) -> Any:
-    others, dx = [a for a in range(x.ndim) if a != axis], dx.astype(mean.dtype)
-    centred = x.astype(mean.dtype) - jnp.expand_dims(mean, others)
-    return lax.pmean((dx.mean(others), 2 * (centred * dx).mean(others)), names)

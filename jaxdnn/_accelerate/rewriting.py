@@ -69,9 +69,9 @@ class Pass:
         extras: dict[Node, Node] = {}
         absorbed: set[Node] = set()
         reasons: dict[Node, str] = {}
-        for node in reversed(graph.nodes):  # From the end, so that the longest chain wins.
+        for node in sorted(graph.live, reverse=True):  # So that the longest chain wins.
             fixed_size = isinstance(node.size, int) and node.size > 0
-            if node not in graph.live or node in absorbed or not (node.is_float and fixed_size):
+            if not node.args or node in absorbed or not (node.is_float and fixed_size):
                 continue
             for rule in self.rules:
                 try:

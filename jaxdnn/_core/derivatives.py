@@ -1,7 +1,7 @@
-"""The two ways to give a kernel derivatives that run on natives."""
+"""The ways to give a kernel derivatives that run on natives."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
 
@@ -126,6 +126,25 @@ class Backward:
             results=tuple(name for name, a in given.items() if ad.is_undefined_primal(a)),
         )
         return _cotangents(given, gradients)
+
+
+def differentiate_also(kernel: Kernel, results: str, when: Callable[[Any], bool]) -> None:
+    """Gives more results the definition's tangents, if `when(spec)`. Unused, they cost nothing."""
+    plain_jvp = kernel.jvp
+
+    @partial(jax.jit, static_argnums=0)
+    @partial(jax.checkpoint, static_argnums=0)  # Keeps no more than the operands.
+    def tangents(call: Call, args: dict[str, Any], moving: dict[str, Any]) -> dict[str, Any]:
+        ordered = Arrays((name, args[name]) for name in call.operands)
+        return dict(kernel.jvp_of_definition(call, ordered, Arrays(moving))[1])
+
+    def jvp(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+        outs, douts = plain_jvp(call, args, moving)
+        if wanted := tuple(name for name in results.split() if name in outs and when(call.spec)):
+            douts |= tangents(replace(call, results=wanted), dict(args), dict(moving))
+        return outs, douts
+
+    kernel.jvp = jvp
 
 
 def multilinear(**producers: Kernel) -> None:

@@ -50,7 +50,7 @@ class Kernel:
     ) -> None:
         self.name, self.definition, self.natives = name, definition, natives
         self.batched, self.independent = frozenset(batched.split()), independent
-        self.jvp: JvpRule = self._jvp_of_definition
+        self.jvp: JvpRule = self.jvp_of_definition
         self.primitive = p = Primitive(f"jaxdnn_{name}")
         KERNELS[p] = self
         p.multiple_results = True
@@ -167,7 +167,7 @@ class Kernel:
 
         return [outs[name] for name in call.results], list(map(tangent, call.results))
 
-    def _jvp_of_definition(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+    def jvp_of_definition(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         outs = self.bind(call, args)
         types = ([jax.typeof(a) for a in arrays.values()] for arrays in (args, outs))
         defined = partition.with_auto_axes(self.defined(call), *types)

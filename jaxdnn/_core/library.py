@@ -5,6 +5,7 @@ import importlib
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import jax
 
@@ -18,19 +19,19 @@ except ImportError as error:
         " and run Python outside the source folder, or install it with `pip install -e .`."
     ) from error
 
-_cuda: ModuleType | None
+cuda: ModuleType | None
 try:
-    _cuda, _cuda_failure = importlib.import_module("jaxdnn._cuda"), ""
+    cuda, _cuda_failure = importlib.import_module("jaxdnn._cuda"), ""
 except ModuleNotFoundError:
-    _cuda, _cuda_failure = None, "jaxdnn was built without CUDA"
+    cuda, _cuda_failure = None, "jaxdnn was built without CUDA"
 except ImportError as error:
-    _cuda, _cuda_failure = None, f"jaxdnn's CUDA module did not load ({error})"
+    cuda, _cuda_failure = None, f"jaxdnn's CUDA module did not load ({error})"
 
 BUILD_ID: int = _cpu.build_id
 
 
 def _register() -> None:
-    tables = {"cpu": _cpu.targets, "CUDA": _cuda.targets if _cuda else {}}
+    tables = {"cpu": _cpu.targets, "CUDA": cuda.targets if cuda else {}}
     for platform, table in tables.items():
         for name, stages in table.items():
             jax.ffi.register_ffi_target(name, stages, platform)
@@ -42,11 +43,11 @@ _register()
 
 
 @functools.cache
-def _local_gpu() -> int | None:
+def local_gpus() -> list[Any]:
     try:
-        return jax.local_devices(backend="cuda")[0].local_hardware_id
+        return jax.local_devices(backend="cuda")
     except RuntimeError:
-        return None
+        return []
 
 
 @functools.cache
@@ -56,7 +57,7 @@ def _warn_once(message: str) -> None:
 
 def require_cuda() -> None:
     """Without a GPU, a program is only being lowered for one, which needs no CUDA module."""
-    if _cuda is None and _local_gpu() is not None:
+    if cuda is None and local_gpus():
         message = f"{_cuda_failure}. Reinstall it with nvcc on PATH and JAXDNN_CUDA=ON"
         _warn_once(message)
         raise Unsupported(message)
@@ -69,7 +70,6 @@ def cudnn_refusal(
     attributes: Sequence[tuple[str, tuple[int, ...], float]],
 ) -> str:
     """Why cuDNN cannot run this call. It is empty if it can, or if there is no GPU to ask."""
-    gpu = _local_gpu()
-    if _cuda is None or gpu is None:
+    if cuda is None or not local_gpus():
         return ""
-    return _cuda.cudnn_refusal(gpu, target, buffers, attributes)
+    return cuda.cudnn_refusal(local_gpus()[0].local_hardware_id, target, buffers, attributes)

@@ -87,6 +87,11 @@ class Checker:
             raise TypeError(f"{self.op}: {name} has type {array.dtype}; it must be real")
         return array.astype(dtype)
 
+    def beside(self, name: str, value: Any, x: Array) -> Array:
+        """An operand in the type of `x` if it has that, and otherwise in that of x's sums."""
+        same = self.array(name, value).dtype == x.dtype
+        return self.cast(name, value, x.dtype if same else wide_type(x.dtype))
+
     def whole_numbers(self, name: str, value: Any, shape: tuple[int, ...]) -> Array:
         array = self.array(name, value)
         if not jnp.issubdtype(array.dtype, jnp.integer):
@@ -132,6 +137,14 @@ class Checker:
         if len(values) != count or any(v < least for v in values):
             self.fail(name, value, fits)
         return tuple(map(int, values))
+
+    def shape(self, name: str, value: Any, ndim: int | None = None) -> tuple[int, ...]:
+        fits = f"a tuple of {'' if ndim is None else f'{ndim} '}Python integers, none negative"
+        if not isinstance(value, tuple | list) or not all(map(is_integer, value)):
+            self.fail(name, value, fits, TypeError)
+        if ndim not in (None, len(value)) or any(v < 0 for v in value):
+            self.fail(name, value, fits)
+        return tuple(map(int, value))
 
     def per_axis(self, name: str, value: Any) -> Sequence[Any]:
         """An argument whose length is the number of spatial axes."""

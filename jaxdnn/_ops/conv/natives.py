@@ -17,6 +17,7 @@ from jaxdnn._ops import epilogue, window
 from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.arguments import like, wide_type, widen
 from jaxdnn._ops.conv import rewrites
+from jaxdnn._ops.conv.products import VECTOR, OnTensorCores
 from jaxdnn._ops.conv.spec import ConvSpec
 
 _SUFFIXES = {"y": "", "x": "_dx", "w": "_dw"}
@@ -155,7 +156,25 @@ def _pooled(site: Site, result: str, value: Array) -> Mapping[str, Array]:
     return {result: value}
 
 
+def _is_tall_product(result: str, spec: ConvSpec, a: Arrays) -> bool:
+    widths = spec.inputs, spec.outputs
+    fits = all(width % VECTOR == 0 and width < 2**15 for width in widths)
+    return result != "w" and spec.is_pointwise and _dtype(a).itemsize == 2 and fits
+
+
+def _tall_product(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Array:
+    w = a.w.reshape(spec.inputs, spec.outputs)
+    x, w = (a.x, w.T) if result == "y" else (a.y, w)
+    if not (spec.axes and "residual" in a and x.shape[-1] <= 128 and a.residual.size > 2**22):
+        site.yield_to_next("it is the faster only for a large, shallow product with a residual")
+    site.notes.append("a 1x1 convolution that is bound by memory")
+    operands = Arrays(x=x, w=w, bias=a.bias, residual=a.residual)
+    return OnTensorCores(site).tall(operands, spec.activation)["y"]
+
+
 def native(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
+    if _is_tall_product(result, spec, a):
+        return {result: _tall_product(result, site, spec, a)}
     steps: list[Rewriter]
     if 1 < spec.groups == spec.inputs:
         site.notes.append("depthwise")

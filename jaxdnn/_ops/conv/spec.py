@@ -20,6 +20,12 @@ class ConvSpec:
     precision: Any
     activation: Activation = field(default_factory=Activation)
 
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether it is a matrix product at each position."""
+        dense = all((a.window, a.stride, a.low, a.out) == (1, 1, 0, a.size) for a in self.axes)
+        return dense and self.groups == 1
+
     def core_shape(self, name: str) -> tuple[int, ...]:
         """The shape of x, w or y, without a batch."""
         if name == "w":

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxdnn._core.derivatives import Backward
+from jaxdnn._core.derivatives import Backward, differentiate_also
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._ops import activation as activations
-from jaxdnn._ops.activation import ActivationLike
+from jaxdnn._ops.activation import Activation, ActivationLike
 from jaxdnn._ops.arguments import Checker, broadcast_beside, wide_type
 from jaxdnn._ops.norm import cudnn, definition, natives
 from jaxdnn._ops.norm.definition import NormSpec, takes_mask
@@ -49,6 +49,7 @@ def _kernel(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> 
 _TRAINING = _kernel("batch_norm", "", independent=False, with_cudnn=True)
 _FROZEN = _kernel("batch_norm", "", independent=True, with_cudnn=True)
 _GROUP = _kernel("group_norm", "scale bias mean var", independent=True, with_cudnn=False)
+differentiate_also(_TRAINING, "mean var", when=lambda spec: spec.tracked)
 
 
 def batch_norm(
@@ -113,10 +114,7 @@ def batch_norm(
         check.fail_shape("x", x, "more than one value for each feature, or unbiased=False")
     spec = NormSpec(*common, axis_name=names)
     out = _TRAINING(spec, implementation, operands, results="y mean var")
-    mean, var = lax.stop_gradient((out.mean, out.var))
-    # Every result of a kernel is mapped. Merging the equal copies allows vmap's `out_axes=None`.
-    if mapped := tuple(n for n in names if n not in jax.sharding.get_abstract_mesh().manual_axes):
-        mean, var = lax.pmax((mean, var), mapped)
+    mean, var = _unmapped(lax.stop_gradient((out.mean, out.var)), names, lax.pmax)
     if unbiased and isinstance(count, int):
         var = var * (count / max(count - 1, 1))
     elif unbiased:
@@ -129,6 +127,21 @@ def batch_norm(
         given = lax.stop_gradient(given)
     updated = RunningStats(mean, var) if given is None else _repack(stats, *given)
     return afterwards(out.y.reshape(shape)), updated
+
+
+def tracked_batch_norm(
+    x: Array, scale: Any, bias: Any, eps: float, axis: int, names: tuple[Hashable, ...]
+) -> list[Array]:
+    """The result, and the batch's mean and biased variance, all with their gradients."""
+    spec = NormSpec((axis,), eps, Activation(), False, tracked=True, axis_name=names)
+    out = _TRAINING(spec, None, dict(x=x, scale=scale, bias=bias), results="y mean var")
+    return [out.y, *_unmapped((out.mean, out.var), names, lax.pmean)]
+
+
+def _unmapped(stats: Any, names: tuple[Hashable, ...], merge: Any) -> Any:
+    """Every result of a kernel is mapped. Merging the equal copies allows `out_axes=None`."""
+    mapped = tuple(n for n in names if n not in jax.sharding.get_abstract_mesh().manual_axes)
+    return merge(stats, mapped) if mapped else stats
 
 
 def _running(

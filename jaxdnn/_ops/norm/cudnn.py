@@ -9,6 +9,7 @@ from jax import Array, lax
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
+from jaxdnn._ops import bit_mask
 from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.norm import definition
 from jaxdnn._ops.norm.definition import NormSpec
@@ -63,7 +64,7 @@ def forward(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
         var = view.restore_small(jnp.maximum(out["rstd"] ** -2 - spec.eps, 0))
     results = dict(y=y.astype(a.x.dtype), mean=mean, var=var)
     if site.wants("mask"):
-        results["mask"] = definition.pack_mask(definition.normalise(spec, a, mean, var), a.x.dtype)
+        results["mask"] = bit_mask.pack(definition.normalise(spec, a, mean, var), a.x.dtype)
     return results
 
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxdnn._core.call import Arrays
+from jaxdnn._ops import bit_mask
 from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.arguments import widen
 
@@ -23,6 +24,7 @@ class NormSpec:
     activation: Activation
     masked: bool  # Whether the backward pass gets a bit mask in place of the residual.
     frozen: bool = False  # Whether mean and var are operands.
+    tracked: bool = False  # Whether gradients flow through the batch's mean and var.
     axis_name: tuple[Hashable, ...] = ()
     groups: int | None = None  # Makes it group norm,
     sample_ndim: int = 0  # of samples that have this many axes.
@@ -33,25 +35,9 @@ class NormSpec:
         return jnp.expand_dims(values, [a for a in range(first, 0) if a not in self.axes])
 
 
-def mask_bits(dtype: Any) -> int:
-    """The mask has a byte for every 16 bytes of x, as in cc/common/norm.h."""
-    return 16 // dtype.itemsize
-
-
 def takes_mask(x: Array, axes: tuple[int, ...], activation: Activation, residual: Any) -> bool:
     whole_words = axes == (-1,) and x.shape[-1] * x.dtype.itemsize % 64 == 0
     return activation.name == "relu" and residual is not None and whole_words
-
-
-def pack_mask(z: Array, dtype: Any) -> Array:
-    bits = (z > 0).reshape(*z.shape[:-1], z.shape[-1] // mask_bits(dtype), mask_bits(dtype))
-    places = lax.broadcasted_iota(jnp.uint8, bits.shape, bits.ndim - 1)
-    return (bits.astype(jnp.uint8) << places).sum(-1, jnp.uint8)
-
-
-def _unpack_mask(mask: Array, x: Array) -> Array:
-    places = lax.broadcasted_iota(jnp.uint8, (*mask.shape, mask_bits(x.dtype)), mask.ndim)
-    return (mask[..., None] >> places & 1).reshape(x.shape).astype(bool)
 
 
 def moments(
@@ -132,7 +118,7 @@ def normalise(spec: NormSpec, a: Arrays, mean: Array, var: Array) -> Array:
 
 def undo_activation(spec: NormSpec, a: Arrays, z: Array) -> Array:
     if a.mask is not None:
-        return jnp.where(_unpack_mask(a.mask, a.x), widen(a.dy), 0)
+        return jnp.where(bit_mask.unpack(a.mask, a.x), widen(a.dy), 0)
     return spec.activation.backward(z, widen(a.dy))
 
 
@@ -140,7 +126,7 @@ def forward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     mean, var = statistics(spec, a)
     z = normalise(spec, a, mean, var)
     results = dict(y=spec.activation(z).astype(a.x.dtype), mean=mean, var=var)
-    return results | ({"mask": pack_mask(z, a.x.dtype)} if spec.masked else {})
+    return results | ({"mask": bit_mask.pack(z, a.x.dtype)} if spec.masked else {})
 
 
 def backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:

@@ -10,10 +10,11 @@ from jax import Array, lax
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
+from jaxdnn._ops import bit_mask
 from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.arguments import like, wide_type
 from jaxdnn._ops.epilogue import column_workspace
-from jaxdnn._ops.norm.definition import NormSpec, mask_bits, merge_moments
+from jaxdnn._ops.norm.definition import NormSpec, merge_moments
 
 _WIDEST_GROUP = 512  # In vectors: kColumnThreads.
 
@@ -53,7 +54,7 @@ class _Target:
 
     def __init__(self, site: Site, spec: NormSpec, a: Arrays) -> None:
         self.site, self.spec, self.view = site, spec, Columns(spec, a)
-        view, vector = self.view, mask_bits(a.x.dtype)
+        view, vector = self.view, bit_mask.bits(a.x.dtype)
         self.pooled = view.channels // spec.groups if spec.groups else 1
         if view.transposes:
             site.yield_to_next("the channels are not last, and XLA needs no transposes")
@@ -98,7 +99,7 @@ def forward(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
             stats = dict(zip(stats, merge_moments(stats["mean"], stats["var"], target.average)))
     results = {}
     if writes:
-        mask_shape = (*x.shape[:2], view.channels // mask_bits(x.dtype))
+        mask_shape = (*x.shape[:2], view.channels // bit_mask.bits(x.dtype))
         wanted = dict(y=x, mask=like(mask_shape, jnp.uint8) if site.wants("mask") else None)
         operands = stats | dict(residual=view.full(a.residual))
         out = target.run("norm", operands, wanted | ({} if stats else measured), measure=not stats)

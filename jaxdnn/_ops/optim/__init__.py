@@ -1,0 +1,1 @@
+"""`jaxdnn.optim`."""

@@ -1,0 +1,1 @@
+"""`jaxdnn.tensor`: many small functions on a map, a reduction and a transpose."""

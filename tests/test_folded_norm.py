@@ -1,0 +1,185 @@
+"""The batch norm that `accelerate` folds into a widening 1x1 convolution."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxdnn
+from accelerated import assert_alike, recognised
+from jaxdnn._accelerate import fold
+from layers import grad, jvp
+from support import assert_close, both_ways, cases, normal, targets
+
+ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6}
+
+
+@pytest.fixture(autouse=True)
+def at_any_size(monkeypatch):
+    monkeypatch.setattr(fold, "FEWEST_ELEMENTS", 0)
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def arrays(shape=(4, 6, 6), narrow=16, wide=64, offset=0.0):
+    x = (np.maximum(normal(*shape, narrow), 0) + offset).astype(jnp.bfloat16)
+    w = normal(1, 1, narrow, wide, dtype="bfloat16", scale=narrow**-0.5)
+    return x, w, 3 + normal(wide), normal(wide, seed=1), normal(*shape, wide, dtype="bfloat16")
+
+
+def layer(x, w, scale, bias, residual=None, activation="relu", axis_name=None):
+    """As Flax computes it: statistics in float32 or wider, of a product in x's type."""
+    z = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    z = z.astype(jnp.promote_types(x.dtype, "float32"))
+    average = lambda v: lax.pmean(v.mean((0, 1, 2)), axis_name) if axis_name else v.mean((0, 1, 2))
+    mean = average(z)
+    var = average(jnp.square(z - mean))
+    y = ((z - mean) * (lax.rsqrt(var + 1e-5) * scale) + bias).astype(x.dtype)
+    return ACTIVATIONS[activation](y if residual is None else y + residual), mean, var
+
+
+def in_float64(f, *args):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.jit(f)(*jax.tree.map(lambda a: np.asarray(a, "float64"), args)))
+
+
+def errors(got, want):
+    pairs = zip(*(map(np.float64, jax.tree.leaves(side)) for side in (got, want)))
+    return np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+
+
+def compare(args, activation):
+    """The errors against float64 of the folded and the plain layer: y, statistics, gradients."""
+    f = partial(layer, activation=activation)
+    assert any("conv_batch_norm" in name for name in recognised(jaxdnn.accelerate(f), *args))
+    z = in_float64(partial(layer, activation=None), *args)[0]
+    # Much of it is along the result, where the terms of dx cancel. None is next to a kink.
+    dy = (normal(*z.shape, seed=7) + z / 4 + 0.5) * (abs(z) > 0.1) * (abs(z - 6) > 0.1)
+    cotangent = dy.astype(jnp.bfloat16), *[np.zeros(z.shape[-1], "float32")] * 2
+    want = in_float64(both_ways(f), cotangent, *args)
+    # The CPU would otherwise skip the roundings that a GPU makes.
+    jit = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
+    got = [jit(both_ways(g))(cotangent, *args) for g in (jaxdnn.accelerate(f), f)]
+    return errors(got[0], want), errors(got[1], want)
+
+
+@cases(
+    "shape, narrow, wide, activation, operands",
+    [
+        ((4, 6, 6), 16, 64, "relu", 5),
+        ((3, 11, 13), 24, 144, "relu6", 4),
+        ((2, 37, 41), 64, 256, None, 4),
+        ((5, 9, 7), 8, 40, None, 5),
+        ((3, 17, 16), 200, 648, "relu", 5),
+    ],
+)
+def test_its_error_is_at_most_twice_the_plain_layers(shape, narrow, wide, activation, operands):
+    ours, plain = compare(arrays(shape, narrow, wide)[:operands], activation)
+    assert (ours <= 2 * plain + 1e-5).all() and ours.max() < 8e-3, (ours, plain)
+
+
+def test_a_mean_that_dwarfs_the_spread():
+    ours, _ = compare(arrays((4, 20, 20), offset=60.0), "relu")
+    assert ours.max() < 8e-3 and ours[2] < 1e-4, ours
+
+
+def test_inputs_that_nearly_cancel():
+    """Each output is the small difference of two channels, so `w.T @ cov(x) @ w` cancels."""
+    x, w, *rest = arrays((4, 20, 20))
+    x[..., 8:] = x[..., :8] + normal(4, 20, 20, 8, dtype="bfloat16", scale=0.03)
+    w[:, :, 8:] = -w[:, :, :8]
+    ours, plain = compare((x, w, *rest), "relu")
+    y_dx_and_dw = [0, 3, 4]
+    assert (ours <= 2 * plain)[y_dx_and_dw].all() and ours.max() < 8e-3, (ours, plain)
+
+
+def test_a_constant_input_gives_the_bias():
+    x, w, scale, bias, _ = arrays()
+    y, _, var = jaxdnn.accelerate(layer)(jnp.full_like(x, 3), w, scale, bias, activation=None)
+    assert_close(y, np.broadcast_to(bias, y.shape), 8e-3)
+    assert not var.any()
+
+
+def smooth(x, w, scale, bias, **options):
+    y, mean, var = layer(x, w, scale, bias, activation=None, **options)
+    return jnp.tanh(y.astype("float32") / 4) / 3 + (mean + var) / 30
+
+
+def per_sample(f):
+    one = lambda x, *rest: f(x[None], *rest, axis_name="n")[0]
+    return jax.vmap(one, (0, None, None, None), axis_name="n")
+
+
+@cases(
+    "transform",
+    [
+        grad,
+        jvp,
+        lambda f: jvp(grad(f)),
+        lambda f: grad(jax.checkpoint(f)),
+        lambda f: grad(per_sample(f)),
+        lambda f: grad(
+            lambda x, w, *a: jax.vmap(f, (None, 0, None, None))(
+                x, w * jnp.array([1, -2], w.dtype).reshape(2, 1, 1, 1, 1), *a
+            )
+        ),
+    ],
+)
+def test_transforms(transform):
+    args = arrays()[:4]
+    got, want = (
+        jax.jit(transform(jaxdnn.accelerate(smooth)))(*args),
+        in_float64(transform(smooth), *args),
+    )
+    assert errors(got, want).max() < 0.03
+
+
+@cases("how", ["auto", "explicit", "shard_map"])
+def test_a_sharded_batch_has_the_whole_batchs_statistics(how):
+    kind = AxisType.Explicit if how == "explicit" else AxisType.Auto
+    mesh = jax.make_mesh((4,), ("n",), (kind,), devices=jax.devices("cpu"))
+    specs, (x, *rest) = (P("n"), P(), P(), P()), arrays()[:4]
+    x = x + np.arange(4, dtype=x.dtype)[:, None, None, None]
+    f = jaxdnn.accelerate(smooth)
+    if how == "shard_map":
+        f = jax.shard_map(partial(f, axis_name="n"), mesh=mesh, in_specs=specs, out_specs=P("n"))
+    want = in_float64(grad(smooth), x, *rest)
+    with jax.set_mesh(mesh):
+        args = [jax.device_put(a, NamedSharding(mesh, s)) for a, s in zip((x, *rest), specs)]
+        compiled = jax.jit(grad(f)).lower(*args).compile()
+        assert "all-gather" not in compiled.as_text()
+        assert errors(compiled(*args), want).max() < 0.03
+
+
+def test_an_inverted_residual_block_on_jaxdnns_functions():
+    def block(x, w, scale, bias):
+        h = jaxdnn.conv(x, w, bias)
+        h, stats = jaxdnn.batch_norm(h, scale, bias, training=True, activation="relu6")
+        return x + jaxdnn.conv(h, w.mT), stats
+
+    args = arrays()[:4]
+    fast = jaxdnn.accelerate(block)
+    assert recognised(fast, *args) == {"conv_batch_norm+clipped_relu(6)": 1, "conv+residual": 1}
+    assert_alike(fast(*args), block(*args), 0.02)
+    found = targets(grad(lambda *a: fast(*a)[0]), *args, platform="cuda")
+    assert {"tall_product", "cross_product"} <= found and not {"norm", "norm_grad"} & found
+
+
+@cases("change", ["float32", "narrowing", "read twice", "silu"])
+def test_what_is_not_folded(change):
+    x, w, scale, bias, _ = arrays(wide=16 if change == "narrowing" else 64)
+
+    def f(x):
+        z = jaxdnn.conv(x, w)
+        y, _ = jaxdnn.batch_norm(
+            z, scale, bias, training=True, activation="silu" if change == "silu" else None
+        )
+        return (y, z) if change == "read twice" else y
+
+    found = recognised(jaxdnn.accelerate(f), x.astype("float32") if change == "float32" else x)
+    assert found["conv"] == 1 and len(found) == 2
