@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.24)
+cmake_minimum_required(VERSION 3.28)
 project(jaxdnn LANGUAGES CXX)
 
 set(JAXDNN_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO (where nvcc is found), ON or OFF")
@@ -75,8 +75,10 @@ if(NOT JAXDNN_CUDA_ARCHITECTURES)
   list(REMOVE_DUPLICATES JAXDNN_CUDA_ARCHITECTURES)
 endif()
 if(NOT JAXDNN_CUDA_ARCHITECTURES)
-  set(JAXDNN_CUDA_ARCHITECTURES 80-real 90)  # Later cards compile the PTX.
+  set(JAXDNN_CUDA_ARCHITECTURES 80-real 90 90-virtual)  # Later cards compile the PTX.
 endif()
+# Warpgroup products need the target 90a.
+list(TRANSFORM JAXDNN_CUDA_ARCHITECTURES REPLACE "^90a?(-real)?$" 90a-real)
 message(STATUS "jaxdnn: building the CUDA module for ${JAXDNN_CUDA_ARCHITECTURES}")
 set(CMAKE_CUDA_ARCHITECTURES ${JAXDNN_CUDA_ARCHITECTURES})
 set(CMAKE_CUDA_COMPILER "${nvcc}")
@@ -91,5 +93,7 @@ nanobind_add_module(_cuda NOMINSIZE NB_SUPPRESS_WARNINGS ${cuda_sources})
 target_include_directories(_cuda SYSTEM PRIVATE
   "${CUDNN_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
+target_compile_definitions(_cuda PRIVATE
+  "JAXDNN_BUILT_FOR_HOPPER=$<IN_LIST:90a-real,${JAXDNN_CUDA_ARCHITECTURES}>")
 target_link_libraries(_cuda PRIVATE common ${CMAKE_DL_LIBS})
 install(TARGETS _cuda LIBRARY DESTINATION jaxdnn)

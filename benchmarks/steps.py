@@ -29,7 +29,8 @@ class Case:
     variants: tuple[str, ...] = ("plain", "accelerate")
 
     def __str__(self) -> str:
-        return f"{self.network} {self.batch} {self.dtype} {'training' if self.training else 'inference'}"
+        mode = "training" if self.training else "inference"
+        return f"{self.network} {self.batch} {self.dtype} {mode}"
 
 
 _TRAINING = [
@@ -167,11 +168,12 @@ def report(case: Case, workers: dict[str, Any], steps: int, profile: bool) -> No
     print(f"{'':12}{'ms':>16}{'speed':>7}{'temp GiB':>10}{'compile s':>11}{'loss':>9}{'error':>8}")
     for name in timed:
         first, speed = firsts[name], min(ms.get("plain", [np.nan])) / min(ms[name])
+        times = ", ".join(f"{t:.3f}" for t in ms[name])
         error = np.linalg.norm(first["checked"] - exact["checked"]) / np.linalg.norm(
             exact["checked"]
         )
         print(
-            f"{name:12}{', '.join(f'{t:.3f}' for t in ms[name]):>16}{speed:7.2f}{first['gib']:10.2f}"
+            f"{name:12}{times:>16}{speed:7.2f}{first['gib']:10.2f}"
             f"{first['compile']:11.1f}{first['loss']:9.4f}{error:8.4f}",
             flush=True,
         )

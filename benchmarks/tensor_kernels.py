@@ -124,7 +124,7 @@ def adam() -> None:
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         fused = pool.apply(_adam_in_torch, [[a.shape for a in jax.tree.leaves(weights)]])
     print(
-        f"Adam, us: jaxdnn {ours:.0f}, Optax {theirs:.0f}, PyTorch fused {fused:.0f}; differs {error:.0e}"
+        f"Adam: {ours:.0f} us, Optax {theirs:.0f}, PyTorch fused {fused:.0f}; differs {error:.0e}"
     )
 
 

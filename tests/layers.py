@@ -64,7 +64,7 @@ def others(x, w, scale, bias):
     h, indices = jaxdnn.max_pool(jaxdnn.resize(h, (8, 8)), (2, 2), return_indices=True)
     h = jaxdnn.avg_pool(jaxdnn.max_unpool(jaxdnn.tanh(h), indices, (8, 8)), (3, 3), stride=1)
     h = jaxdnn.log_softmax(jaxdnn.local_response_norm(h, 3, alpha=0.5))
-    return h + jaxdnn.softmax_cross_entropy(h, (x[..., 0] > 0).astype(int))[..., None]
+    return h + jaxdnn.softmax_cross_entropy(h, (x.sum(-1) > 0).astype(int))[..., None]
 
 
 def defined(f):

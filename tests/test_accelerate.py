@@ -114,6 +114,14 @@ RECOGNISED = {
         lambda x: resized(resized(resized(x, 4, "linear"), 8, "nearest"), 11, "cubic"),
         {"resize": 3},
     ),
+    "resize after a skip": (
+        lambda x: jnp.concatenate([x[..., :4], resized(x[:, :3, :4], 6, "linear")], -1),
+        {"resize_concat": 1},
+    ),
+    "resize before a skip": (
+        lambda x: jnp.concatenate([resized(x[:, :3, :3], 6, "nearest"), x * x], -1),
+        {"resize_concat": 1},
+    ),
     "reads its mean": (
         lambda x: (x - (m := x.mean((0, 1, 2)))) * lax.rsqrt(x.var((0, 1, 2))) + jnp.sin(m),
         {"batch_norm": 1},

@@ -1,6 +1,9 @@
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxdnn
 from reference import ACTIVATIONS, F, check, tensor
@@ -47,7 +50,9 @@ def check_norm(implementation, shape, dtype="float32", axes=(-1,), training=True
 @cases("training", [True, False])
 @cases("fused", [{}, dict(activation="relu"), dict(activation="relu", residual=True)], ids=str)
 def test_types(implementation, dtype, training, fused):
-    check_norm(implementation, (5, 7, 9, 64), dtype, training=training, **fused)
+    refused = pytest.raises(jaxdnn.Unsupported, match="no batch norm in float64")
+    with refused if (implementation, dtype) == ("cudnn", "float64") else nullcontext():
+        check_norm(implementation, (5, 7, 9, 64), dtype, training=training, **fused)
 
 
 @each_but_cudnn

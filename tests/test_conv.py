@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import jaxdnn
 from reference import ACTIVATIONS, F, check, in_layout, through_first, torch
-from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal, wide
+from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal, targets, wide
 
 each = each_implementation("conv")
 drawn = lambda count: settings(
@@ -159,6 +159,14 @@ def test_each_depthwise_kernel(implementation, window, stride):
 
 
 @each_implementation("conv", without=["cudnn", "xla"])
+@cases("dtype", ["bfloat16", "float32"])
+@cases("padding", [[(1, 1), (0, 1)], [(0, 0), (3, 2)]], ids=str)
+def test_strided_square_depthwise(implementation, dtype, padding):
+    options = dict(groups=24, padding=padding, stride=2)
+    check_conv(jaxdnn.conv, (3, 24, 12, 17), (24, 1, 3, 3), implementation, dtype, **options)
+
+
+@each_implementation("conv", without=["cudnn", "xla"])
 @cases(
     "window, dilation, padding",
     [(3, (2, 3), [(2, 0), (1, 5)]), (5, 1, [(0, 0)] * 2), (7, (3, 1), [(20, 9), (3, 3)])],
@@ -189,14 +197,39 @@ def test_fused_operands(implementation, dtype, fused, transposed):
 
 
 @each
-@cases("dtype", ["float32", "bfloat16"])
+@cases("dtype", DTYPES[:3])
 @cases("activation", ["relu", "relu6", "silu"])
 def test_nan_passes_the_epilogue(implementation, dtype, activation):
     x, w = normal(2, 8, 8, 32, dtype=dtype), normal(1, 1, 32, 32, dtype=dtype)
     x[1, 2, 3, 4] = np.nan
     options = dict(activation=activation, precision="default", implementation=implementation)
-    y = jaxdnn.conv(x, w, normal(32), **options)
+    with jaxdnn.config(autotune=False):  # Takes the fused engine, whichever is the faster.
+        y = jaxdnn.conv(x, w, normal(32), **options)
     assert np.isnan(y[1, 2, 3]).all() and np.isnan(y).sum() == 32
+
+
+@pytest.mark.gpu
+@cases("dtype", ["bfloat16", "float16"])
+@cases(
+    "rows, inputs, outputs, activation",
+    [
+        (700, 8, 24, None),
+        (40_000, 64, 256, "relu"),
+        (999, 456, 136, "gelu"),
+        (20_000, 96, 200, "relu6"),
+    ],
+)
+def test_pointwise_on_tensor_cores(dtype, rows, inputs, outputs, activation):
+    def ours(x, w, b, r):
+        return jaxdnn.conv(x, w, b, residual=r, activation=activation, implementation="native")
+
+    x, w = (
+        normal(rows, inputs, dtype=dtype),
+        normal(1, inputs, outputs, dtype=dtype, scale=inputs**-0.5),
+    )
+    args = x, w, normal(outputs), normal(rows, outputs, dtype=dtype)
+    assert "tall_product" in targets(ours, *args)
+    check(ours, lambda x, w, b, r: x @ w[0] + b + r, *args, activation=activation, slack=2)
 
 
 @each

@@ -32,9 +32,11 @@ def arrays(shape=(4, 6, 6), narrow=16, wide=64, offset=0.0):
     return x, w, 3 + normal(wide), normal(wide, seed=1), normal(*shape, wide, dtype="bfloat16")
 
 
-def layer(x, w, scale, bias, residual=None, activation="relu", axis_name=None):
+def layer(x, w, scale, bias, residual=None, activation="relu", axis_name=None, stride=1):
     """As Flax computes it: statistics in float32 or wider, of a product in x's type."""
-    z = lax.conv_general_dilated(x, w, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+    z = lax.conv_general_dilated(
+        x, w, (stride, stride), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+    )
     z = z.astype(jnp.promote_types(x.dtype, "float32"))
     average = lambda v: lax.pmean(v.mean((0, 1, 2)), axis_name) if axis_name else v.mean((0, 1, 2))
     mean = average(z)
@@ -53,11 +55,11 @@ def errors(got, want):
     return np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
 
 
-def compare(args, activation):
+def compare(args, activation, stride=1):
     """The errors against float64 of the folded and the plain layer: y, statistics, gradients."""
-    f = partial(layer, activation=activation)
+    f = partial(layer, activation=activation, stride=stride)
     assert any("conv_batch_norm" in name for name in recognised(jaxdnn.accelerate(f), *args))
-    z = in_float64(partial(layer, activation=None), *args)[0]
+    z = in_float64(partial(f, activation=None), *args)[0]
     # Much of it is along the result, where the terms of dx cancel. None is next to a kink.
     dy = (normal(*z.shape, seed=7) + z / 4 + 0.5) * (abs(z) > 0.1) * (abs(z - 6) > 0.1)
     cotangent = dy.astype(jnp.bfloat16), *[np.zeros(z.shape[-1], "float32")] * 2
@@ -76,10 +78,19 @@ def compare(args, activation):
         ((2, 37, 41), 64, 256, None, 4),
         ((5, 9, 7), 8, 40, None, 5),
         ((3, 17, 16), 200, 648, "relu", 5),
+        pytest.param((9, 120, 121), 32, 136, "relu6", 5, marks=pytest.mark.gpu),
     ],
 )
 def test_its_error_is_at_most_twice_the_plain_layers(shape, narrow, wide, activation, operands):
     ours, plain = compare(arrays(shape, narrow, wide)[:operands], activation)
+    assert (ours <= 2 * plain + 1e-5).all() and ours.max() < 8e-3, (ours, plain)
+
+
+@cases("window, channels, stride", [(3, 3, 1), (3, 3, 2), (5, 1, 3), (1, 5, 1)])
+def test_a_first_layer_is_folded_by_its_patches(window, channels, stride):
+    x, _, scale, bias, _ = arrays((3, 19, 22), channels, 32)
+    w = normal(window, window, channels, 32, dtype="bfloat16", scale=0.2)
+    ours, plain = compare((x, w, scale, bias), "relu", stride=stride)
     assert (ours <= 2 * plain + 1e-5).all() and ours.max() < 8e-3, (ours, plain)
 
 

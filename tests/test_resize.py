@@ -74,7 +74,8 @@ def test_positions_are_not_worked_out_in_half_precision(implementation):
 @cases("size, out", [(2, 82), (14, 46), (26, 22), (2, 41), (7, 3)])
 def test_nearest_picks_pytorchs_side_of_an_edge(method, size, out):
     x = np.arange(size, dtype="float32")
-    want = F.interpolate(torch.tensor(x)[None, None], out, mode=method)[0, 0]
+    # That for images: PyTorch's 1-d kernel for the CPU rounds some of these ties the other way.
+    want = F.interpolate(torch.tensor(x)[None, None, None], (1, out), mode=method)[0, 0, 0]
     assert_close(jaxdnn.resize(x[:, None], (out,), method=method)[:, 0], want, 0)
 
 

@@ -84,6 +84,15 @@ JAXDNN_SHARED float InverseRoot(float x) {
 #endif
 }
 
+// Next to 1, the rough one has an absolute error of 2^-21, which half precision cannot show.
+template <bool kRough, typename A>
+JAXDNN_SHARED A Log(A x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (kRough) return __logf(x);
+#endif
+  return std::log(x);
+}
+
 // Divides numbers below 2^31 by a fixed divisor, with a multiplication and a shift.
 struct Divisor {
   int value = 1;

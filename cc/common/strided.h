@@ -110,8 +110,9 @@ struct MapProblem {
     Require(!y.clipped && (!accumulates || call.Has("base")), "y is too small, or lacks a base");
   }
 
-  // An absent b is 1, and an absent a or c is 0. The result replaces a.
-  template <typename A, int V>
+  // An absent b is 1, and an absent a or c is 0. The result replaces a. With kRough, it is bound
+  // for half precision.
+  template <bool kRough = false, typename A, int V>
   JAXDNN_SHARED void Apply(int64_t group, A (&a)[V], const A (&b)[V], const A (&c)[V]) const {
     auto each = [&](auto f) {
 #pragma unroll
@@ -120,8 +121,9 @@ struct MapProblem {
     const A k = factor;
     if (function == kProduct) return each([](A a, A b, A c) { return a * b + c; });
     if (function == kQuotient) return each([=](A a, A b, A) { return k * a / b; });
-    if (function == kExp) return each([](A a, A b, A) { return std::exp(a) * b; });
-    if (function == kLog) return each([=](A a, A, A) { return k * std::log(a); });
+    if (function == kExp)
+      return each([](A a, A b, A) { return (kRough ? Exp(a) : std::exp(a)) * b; });
+    if (function == kLog) return each([=](A a, A, A) { return k * Log<kRough>(a); });
     if (function == kGreater) return each([](A a, A b, A) { return A(a > b); });
     const A* w = static_cast<const A*>(weights) + 4 * group;
     const A w0 = w[0], w1 = w[1], w2 = w[2], constant = w[3];
@@ -135,7 +137,7 @@ struct ReduceProblem {
 
   DType type;
   Finish finish;
-  double eps;
+  double eps, inverse_eps;
   bool squares;
   int rank;
   int64_t shape[kMostAxes] = {};
@@ -146,6 +148,7 @@ struct ReduceProblem {
       : type(NarrowestType(call)),
         finish(static_cast<Finish>(Clamp<int64_t>(call.Integer("finish"), 0, kInverseNorm))),
         eps(call.Real("eps")),
+        inverse_eps(1 / eps),
         squares(call.Integer("squares")) {
     const Shape& space = ReadSpace(call);
     rank = space.size() + 1;
@@ -161,7 +164,8 @@ struct ReduceProblem {
   template <typename A>
   JAXDNN_SHARED A Finished(A sum) const {
     if (finish == kSum) return sum;
-    return 1 / (finish == kInverseRoot ? std::sqrt(sum + A(eps)) : Max(std::sqrt(sum), A(eps)));
+    return finish == kInverseRoot ? InverseRoot(sum + A(eps))
+                                  : Min(InverseRoot(sum), A(inverse_eps));
   }
 };
 

@@ -11,7 +11,7 @@ namespace {
 // A cost model, in nanoseconds and bytes. Only its ranking of plans matters.
 constexpr double kBytesPerNanosecondPerMultiprocessor = 26;  // When all of them share memory.
 constexpr double kMostBytesPerNanosecondPerBlock = 40;
-constexpr double kWaveCost = 5000;
+constexpr double kWaveCost = 7000;
 constexpr double kBarrierCost = 2000;
 constexpr double kUsefulShareOfL2 = 0.2;
 

@@ -1,8 +1,6 @@
-// The product x.T @ z of two tall bfloat16 arrays in float, and in a last row z's column sums.
-//
-// z is `dy` where the bits of `mask` are set, and is written to `dz`: so the weight gradient of a
-// 1x1 convolution also undoes its ReLU. Without dy, x and z are both x - shift.
+// The cross product on any card.
 
+#include "cuda/cross_product.cuh"
 #include "cuda/intrinsics.cuh"
 #include "cuda/partials.h"
 #include "cuda/targets.h"
@@ -11,31 +9,17 @@
 namespace jaxdnn::cuda {
 namespace {
 
-using T = __nv_bfloat16;
+using T = CrossProblem::T;
 
 constexpr int kThreads = 256;
 constexpr int kVector = 8;
-constexpr int kTileSide = 128;
 constexpr int kStepRows = 32;
 constexpr int kStages = 6;
-constexpr int kRowBytes = kTileSide * sizeof(T);
+constexpr int kRowBytes = kCrossTileSide * sizeof(T);
 constexpr int kHalfBytes = kStepRows * kRowBytes;  // A stage holds rows of z, and then of x.
 
-using P = Pack<T, kVector>;
-
-struct Side {
-  const T* data;
-  int columns, tile;
-};
-
-struct CrossProblem {
-  Side x, z;
-  const T* shift;
-  const uint8_t* mask;
-  T* dz;
-  float* partials;
-  int64_t rows;
-};
+using P = CrossPack;
+using Side = CrossProblem::Side;
 
 __device__ __forceinline__ int Swizzled(int row, int vector) {
   return row * kRowBytes + (vector ^ (row & 7)) * 16;
@@ -47,8 +31,8 @@ struct Loader {
   bool active;
 
   __device__ Loader(const Side& side, int tile)
-      : left(tile * side.tile),
-        width(Min(side.tile, side.columns - left)),
+      : left(tile * kCrossTileSide),
+        width(Min(kCrossTileSide, side.columns - left)),
         column(left + threadIdx.x % 16 * kVector),
         active(column < left + width) {}
 
@@ -60,14 +44,6 @@ struct Loader {
     });
   }
 };
-
-__device__ __forceinline__ P Minus(P pack, const P& shift) {
-  Each<P::kParts>([&](int i) {
-    pack.parts[i] = BitCast<uint32_t>(
-        __hsub2(BitCast<Pair<T>>(pack.parts[i]), BitCast<Pair<T>>(shift.parts[i])));
-  });
-  return pack;
-}
 
 // A warp has every second strip of 16 columns of x, and 32 columns of z.
 template <bool kOwn>
@@ -126,7 +102,7 @@ __global__ void __launch_bounds__(kThreads, 2)
       if (kOwn) *z = pack = Minus(pack, z_shift);
       if (!kOwn && p.mask) Gate(bits[i], pack.parts), *z = pack;
       if (!leads) return;
-      if (!kOwn && p.mask) *Packs<kVector>(p.dz + row * p.z.columns + zs.column) = pack;
+      if (!kOwn && p.dz) Store(p.dz + row * p.z.columns + zs.column, pack);
       float values[kVector];
       pack.To(values);
       Each<kVector>([&](int j) { totals[j] += values[j]; });
@@ -152,14 +128,13 @@ __global__ void __launch_bounds__(kThreads, 2)
     });
   }
 
-  float* partial = p.partials + int64_t{blockIdx.z} * (p.x.columns + 1) * p.z.columns + zs.left;
   Each<8>([&](int i) {
     const int row = 16 * (i / 2 * 2 + warp_x) + i % 2 * 8 + lane / 4;
     Each<4>([&](int j) {
       const int column = warp_z + 8 * j + lane % 4 * 2;
       const float pair[] = {sums[i / 2][j][i % 2 * 2], sums[i / 2][j][i % 2 * 2 + 1]};
       if (row < xs.width && column < zs.width) {
-        Store(partial + (xs.left + row) * p.z.columns + column, pair);
+        Store(p.Partial(xs.left + row, zs.left + column), pair);
       }
     });
   });
@@ -170,16 +145,15 @@ __global__ void __launch_bounds__(kThreads, 2)
   __syncthreads();
   if (threadIdx.x >= zs.width) return;
   float total = 0;
-  Each<kThreads / 16>([&](int row) { total += table[row * kTileSide + threadIdx.x]; });
-  partial[p.x.columns * p.z.columns + threadIdx.x] = total;
+  Each<kThreads / 16>([&](int row) { total += table[row * kCrossTileSide + threadIdx.x]; });
+  *p.Partial(p.x.columns, zs.left + threadIdx.x) = total;
 }
 
 Side ReadSide(const Buffer& buffer, int64_t group) {
   const int64_t columns = buffer.shape[1];
   Require(buffer.type == DType::kBF16 && columns % kVector == 0 && columns > 0 && columns < 1 << 15,
           buffer.name, " must be bfloat16, with a multiple of 8 columns below 32768");
-  return {static_cast<T*>(buffer.group(group)), static_cast<int>(columns),
-          static_cast<int>(16 * PartSize(CeilDiv(columns, 16), kTileSide / 16))};
+  return {static_cast<T*>(buffer.group(group)), static_cast<int>(columns)};
 }
 
 }  // namespace
@@ -195,16 +169,22 @@ void CrossProduct(const Call& call) {
     } else if (call.Has("mask")) {
       const Buffer& mask = call.Get("mask", DType::kU8, {p.rows, p.z.columns / kVector});
       p.mask = static_cast<uint8_t*>(mask.group(group));
-      p.dz = static_cast<T*>(call.Get("dz", z.type, z.shape).group(group));
+      if (call.Has("dz")) p.dz = static_cast<T*>(call.Get("dz", z.type, z.shape).group(group));
     }
     const Buffer& product = call.Get("product", DType::kF32, {p.x.columns + 1, p.z.columns});
     const int64_t room = call.workspace_bytes / product.bytes();
     Require(room > 0, "the workspace is too small");
-    dim3 blocks(CeilDiv(p.x.columns, p.x.tile), CeilDiv(p.z.columns, p.z.tile));
-    const int64_t resident = 2 * CurrentDevice().multiprocessors / (blocks.x * blocks.y);
+    dim3 blocks(CeilDiv(p.x.columns, kCrossTileSide), CeilDiv(p.z.columns, kCrossTileSide));
+    const bool on_hopper = RunsHopperProducts() && p.rows > 0 && p.rows < 1 << 30;
+    const int64_t resident =
+        (on_hopper ? 1 : 2) * CurrentDevice().multiprocessors / (blocks.x * blocks.y);
     blocks.z = Clamp<int64_t>(Min(resident, p.rows / (8 * kStepRows)), 1, room);
-    Launch(call, p.shift ? CrossProductKernel<true> : CrossProductKernel<false>,
-           {blocks, kThreads, kStages * 2 * kHalfBytes}, p);
+    if (on_hopper) {
+      CrossProductOnHopper(call, p, blocks);
+    } else {
+      Launch(call, p.shift ? CrossProductKernel<true> : CrossProductKernel<false>,
+             {blocks, kThreads, kStages * 2 * kHalfBytes}, p);
+    }
     AddPartials(call, blocks.z, product, group);
   }
 }

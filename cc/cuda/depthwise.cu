@@ -2,6 +2,7 @@
 
 #include "cuda/depthwise.cuh"
 #include "cuda/indexer.cuh"
+#include "cuda/lookahead.cuh"
 #include "cuda/targets.h"
 
 namespace jaxdnn::cuda {
@@ -53,9 +54,10 @@ template <typename T, typename S, bool kScatter>
 __global__ void __launch_bounds__(kDepthwiseThreads,
                                   sizeof(T) == 2 && S::kTaps == 3 && S::kStride == 2 ? 3 : 2)
     DepthwiseKernel(const __grid_constant__ ConvProblem p, const Indexer<5> indexer, int slab,
-                    bool transposed) {
+                    bool transposed, const Lookahead lookahead) {
   using A = Wide<T>;
   using L = Layout<S, kScatter>;
+  lookahead.Prefetch();
   int64_t n;
   int point[5];
   if (!indexer.Locate(n, point)) return;
@@ -165,7 +167,7 @@ void Run(const Call& call, bool transposed) {
     DispatchDepthwise(call, p, [&](auto tag, auto strip) {
       using T = typename decltype(tag)::Type;
       using S = decltype(strip);
-      if (TryRolling(call, p, transposed)) return;
+      if (TryRolling(call, p, transposed) || (transposed && TryCells(call, p))) return;
       const Axis &d = p.window.d, &h = p.window.h, &w = p.window.w;
       auto results = [&](const Axis& axis) -> int64_t { return transposed ? axis.in : axis.out; };
       auto kernel = DepthwiseKernel<T, S, false>;
@@ -179,7 +181,10 @@ void Run(const Call& call, bool transposed) {
       const int64_t quads = p.inputs / kQuad, slab = PartSize(quads, h.window > 1 ? 40 : 256);
       const Indexer<5> indexer(p.batch,
                                {slab, results(h), strips, results(d), CeilDiv(quads, slab)});
-      Launch(call, kernel, indexer.grid(kDepthwiseThreads), p, indexer, slab, transposed);
+      const Grid grid = indexer.grid(kDepthwiseThreads);
+      const Lookahead lookahead(transposed ? p.y : p.x, call.Get(transposed ? "y" : "x").bytes(),
+                                grid);
+      Launch(call, kernel, grid, p, indexer, slab, transposed, lookahead);
     });
   }
 }

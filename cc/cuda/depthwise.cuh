@@ -70,7 +70,8 @@ void DispatchDepthwise(const Call& call, const ConvProblem& p, F f) {
   });
 }
 
-// The kernels of depthwise_rolling.cu. They return false or 0 for a window that they do not take.
+// The kernels for common windows. They return false or 0 for a window that they do not take.
+bool TryCells(const Call& call, const ConvProblem& p);
 bool TryRolling(const Call& call, const ConvProblem& p, bool transposed);
 // Returns the number of partial sums that it left in the workspace.
 int TryRollingDw(const Call& call, const ConvProblem& p);

@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kColumns = 4;
-constexpr int kRowsAhead = 5;  // Of the prefetch.
 
 template <int kSide>
 constexpr int kChannels = kSide == 3 ? 4 : 2;
@@ -48,12 +47,16 @@ struct Rolls {
   Divisor slab;
   int lanes, count, channels;
   Grid grid;
+  int rows_ahead;  // Of the prefetch.
 };
 
 template <int kSide>
 Rolls PlanRolls(const ConvProblem& p, bool transposed) {
   Rolls rolls = {{p.window.h, transposed}, {p.window.w, transposed}};
-  const int64_t vectors = p.inputs / kChannels<kSide>, slab = PartSize(vectors, 32);
+  const int64_t vectors = p.inputs / kChannels<kSide>, sector = 32 / kChannels<kSide> / 2;
+  // Blocks that split a sector between them would each write a part of it, which is slow.
+  const int64_t slab =
+      vectors <= 42 ? vectors : sector * PartSize(CeilDiv(vectors, sector), 32 / sector);
   const int64_t slabs = CeilDiv(vectors, slab), lanes = kThreads / slab;
   const int64_t resident = CurrentDevice().multiprocessors * kBlocksPerMultiprocessor<kSide>;
   rolls.across.Cut(kColumns);
@@ -71,6 +74,7 @@ Rolls PlanRolls(const ConvProblem& p, bool transposed) {
   rolls.down.Cut(best);
   Require(count() * slabs < kLongestAxis, "the problem is too large");
   rolls.slab = Divisor(slab), rolls.lanes = lanes, rolls.count = count(), rolls.channels = p.inputs;
+  rolls.rows_ahead = kSide == 3 ? 2 : 5;
   rolls.grid = {dim3(slabs * CeilDiv(count(), lanes)), kThreads};
   return rolls;
 }
@@ -81,7 +85,8 @@ class RowStream {
  public:
   __device__ RowStream(const T* image, const Rolls& rolls, int height, int width, int top, int left,
                        int rows)
-      : height_(height),
+      : rows_ahead_(rolls.rows_ahead),
+        height_(height),
         row_(top),
         row_step_(rolls.down.dilation),
         left_(rows),
@@ -107,13 +112,14 @@ class RowStream {
       packs_[i] = {};
       if (wanted >> i & 1) packs_[i] = *Packs<V>(at_ + int64_t{step_} * i);
     });
-    if (prefetch_ >= 0 && left_ > kRowsAhead && unsigned(row_ + kRowsAhead * row_step_) < height_) {
-      PrefetchToL2(at_ + kRowsAhead * pitch_ + prefetch_);
+    if (prefetch_ >= 0 && left_ > rows_ahead_ &&
+        unsigned(row_ + rows_ahead_ * row_step_) < height_) {
+      PrefetchToL2(at_ + rows_ahead_ * pitch_ + prefetch_);
     }
     at_ += pitch_, row_ += row_step_, --left_;
   }
 
-  int height_, row_, row_step_, left_, step_, prefetch_;
+  int rows_ahead_, height_, row_, row_step_, left_, step_, prefetch_;
   uint32_t columns_ = 0;
   int64_t pitch_;
   const T* at_;
@@ -312,6 +318,7 @@ int TryRollingDw(const Call& call, const ConvProblem& p) {
     const int64_t room = call.workspace_bytes / (kSide * kSide * p.inputs * sizeof(float));
     Require(room > 0, "the workspace is too small");
     partials = PartSize(blocks, room);
+    if (kSide == 3) rolls.rows_ahead = kLongestAxis;  // Its two streams keep memory busy.
     rolls.grid.blocks = slabs * partials;
     rolls.grid.shared_bytes = kSide * kSide * kThreads * kChannels<kSide> * sizeof(float);
     Launch(call, DepthwiseRollingDwKernel<typename decltype(tag)::Type, kSide>, rolls.grid, p,

@@ -16,7 +16,7 @@ void Launch(const Call& call, void (*kernel)(Parameters...), const Grid& grid,
 }
 
 __device__ __forceinline__ char* SharedMemory() {
-  extern __shared__ __align__(16) char memory[];
+  extern __shared__ __align__(1024) char memory[];
   return memory;
 }
 

@@ -9,14 +9,86 @@ namespace jaxdnn::cuda {
 namespace {
 
 constexpr int kThreads = 256;
-// A thread waits for its operands one by one, so it asks L2 for what a later one will need.
-constexpr int kPrefetchBytes = 3 << 20;
+// A thread has too few loads to keep memory busy, so it asks L2 for what a later one will need.
+constexpr int kPrefetchBytes = 2 << 20;
+
+// How every vector of an array can be accessed.
+enum class Access { kAbsent, kVector, kWideVector, kRepeated, kIrregular };
 
 struct Layout {
   Divisor axes[kMostAxes];  // The first counts vectors.
   int threads;
-  bool streams[3];  // Whether an input is read once, from end to end.
+  Access access[4];  // Of the inputs, and y.
+  bool streams[3];   // Whether an input is read once, from end to end.
 };
+
+// Returns false for a thread past the end.
+template <int kRank>
+__device__ __forceinline__ bool Place(const MapProblem& p, const Layout& layout,
+                                      int (&point)[kRank], int& group) {
+  int number = blockIdx.x * kThreads + threadIdx.x;
+  if (number >= layout.threads) return false;
+  Each<kRank>([&](int axis) {
+    point[axis] = axis < kRank - 1 ? layout.axes[axis].Peel(number) : number;
+    if (axis == p.rank - 1) group = point[axis];
+  });
+  return true;
+}
+
+// For arrays of fewer than 2^31 elements, none of them irregular. It needs a third of the
+// instructions.
+template <typename T, int V, int kRank>
+__global__ void __launch_bounds__(kThreads, 5)
+    RegularMapKernel(const __grid_constant__ MapProblem p, const __grid_constant__ Layout layout) {
+  using A = Wide<T>;
+  int point[kRank], group = 0;
+  if (!Place(p, layout, point, group)) return;
+  point[0] *= V;
+  auto locate = [&](const Strided& array) {
+    uint32_t at = 0;
+    Each<kRank>([&](int i) { at += point[i] * static_cast<uint32_t>(array.strides[i]); });
+    return at;
+  };
+
+  uint32_t at[3];
+  bool inside[3];
+  Pack<T, V> packs[3];
+  Each<3>([&](int k) {
+    const Strided& input = p.inputs[k];
+    packs[k] = {}, inside[k] = true;
+    if (layout.access[k] == Access::kAbsent) return;
+    at[k] = locate(input);
+    if (input.clipped) {
+      Each<kRank>(
+          [&](int i) { inside[k] &= i >= p.rank || point[i] < static_cast<int>(input.shape[i]); });
+    }
+    if (layout.access[k] != Access::kVector || !inside[k]) return;
+    const T* from = reinterpret_cast<const T*>(input.data) + at[k];
+    packs[k] = *Packs<V>(from);
+    if (layout.streams[k] &&
+        at[k] + kPrefetchBytes / uint32_t{sizeof(T)} < static_cast<uint32_t>(input.size)) {
+      PrefetchToL2(from + kPrefetchBytes / sizeof(T));
+    }
+  });
+  A values[3][V];
+  Each<3>([&](int k) {
+    const Access access = layout.access[k];
+    if (access == Access::kVector) return packs[k].To(values[k]);
+    if (access == Access::kWideVector && inside[k]) {
+      return Load(reinterpret_cast<const A*>(p.inputs[k].data) + at[k], values[k]);
+    }
+    const A value = access == Access::kAbsent ? k == 1 : inside[k] ? p.inputs[k].Read<T>(at[k]) : 0;
+    Each<V>([&](int i) { values[k][i] = value; });
+  });
+  p.Apply<sizeof(T) == 2>(group, values[0], values[1], values[2]);
+
+  T* y = reinterpret_cast<T*>(p.y.data) + locate(p.y);
+  if (p.accumulates) {
+    Load(y, values[1]);
+    Each<V>([&](int i) { values[0][i] += values[1][i]; });
+  }
+  Store(y, values[0]);
+}
 
 // The first `count` elements of a vector lie within the array, from `at` on.
 struct Span {
@@ -50,12 +122,8 @@ template <typename T, int V, int kRank>
 __global__ void __launch_bounds__(kThreads, 5)
     MapKernel(const __grid_constant__ MapProblem p, const __grid_constant__ Layout layout) {
   using A = Wide<T>;
-  int number = blockIdx.x * kThreads + threadIdx.x, point[kRank], group = 0;
-  if (number >= layout.threads) return;
-  Each<kRank>([&](int axis) {
-    point[axis] = layout.axes[axis].Peel(number);
-    if (axis == p.rank - 1) group = point[axis];
-  });
+  int point[kRank], group = 0;
+  if (!Place(p, layout, point, group)) return;
   const int64_t first = int64_t{point[0]} * V;
   auto locate = [&](const Strided& array) {
     Span span = {first * array.strides[0], static_cast<int>(Min<int64_t>(p.shape[0] - first, V))};
@@ -95,6 +163,18 @@ __global__ void __launch_bounds__(kThreads, 5)
   }
 }
 
+Access AccessOf(const MapProblem& p, const Strided& array, int vector) {
+  auto whole = [=](int64_t count) { return count % vector == 0; };
+  if (!array.data) return Access::kAbsent;
+  if (array.size > INT32_MAX || !whole(p.shape[0]) || !whole(array.shape[0]))
+    return Access::kIrregular;
+  if (array.strides[0] == 0) return Access::kRepeated;
+  bool aligned = array.strides[0] == 1 && reinterpret_cast<uintptr_t>(array.data) % 16 == 0;
+  for (int axis = 1; axis < p.rank; ++axis)
+    aligned &= p.shape[axis] == 1 || whole(array.strides[axis]);
+  return !aligned ? Access::kIrregular : array.wide ? Access::kWideVector : Access::kVector;
+}
+
 // Nearly all of it is read, and in order. Otherwise a prefetch would fetch what nothing needs.
 bool Streams(const MapProblem& p, const Strided& input) {
   double used = 1;
@@ -122,9 +202,12 @@ void Map(const Call& call) {
     layout.threads = threads;
     for (int k = 0; k < 3; ++k) layout.streams[k] = Streams(p, p.inputs[k]);
     const int rank = p.rank - (call.groups == 1);
-    const auto kernel = rank <= 2   ? MapKernel<T, V, 2>
-                        : rank <= 4 ? MapKernel<T, V, 4>
-                                    : MapKernel<T, V, kMostAxes>;
+    for (int k = 0; k < 4; ++k) layout.access[k] = AccessOf(p, k < 3 ? p.inputs[k] : p.y, V);
+    auto kernel = rank <= 2 ? MapKernel<T, V, 2> : MapKernel<T, V, kMostAxes>;
+    if (rank <= 4 && layout.access[3] == Access::kVector &&
+        !std::count(layout.access, layout.access + 3, Access::kIrregular)) {
+      kernel = rank <= 2 ? RegularMapKernel<T, V, 2> : RegularMapKernel<T, V, 4>;
+    }
     Launch(call, kernel, {dim3(CeilDiv(threads, kThreads)), kThreads}, p, layout);
   });
 }

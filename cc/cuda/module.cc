@@ -117,6 +117,7 @@ NB_MODULE(_cuda, module) {
   targets.Add<cuda::Norm>("jaxdnn_norm");
   targets.Add<cuda::NormGrad>("jaxdnn_norm_grad");
   targets.Add<cuda::Optimize>("jaxdnn_optimize");
+  targets.Add<cuda::Patches>("jaxdnn_patches");
   targets.Add<cuda::Reduce>("jaxdnn_reduce");
   targets.Add<cuda::Resample>("jaxdnn_resample");
   targets.Add<cuda::Softmax>("jaxdnn_softmax");
@@ -131,6 +132,7 @@ NB_MODULE(_cuda, module) {
   AddGraph<cudnn::kBatchNormGrad>(targets);
   AddLegacy<cudnn::Activate>(targets, "jaxdnn_cudnn_activate");
   AddLegacy<cudnn::ActivateGrad>(targets, "jaxdnn_cudnn_activate_grad");
+  AddLegacy<cudnn::FrozenBatchNorm>(targets, "jaxdnn_cudnn_frozen_batch_norm");
   AddLegacy<cudnn::Lrn>(targets, "jaxdnn_cudnn_lrn");
   AddLegacy<cudnn::LrnGrad>(targets, "jaxdnn_cudnn_lrn_grad");
   AddLegacy<cudnn::Pool>(targets, "jaxdnn_cudnn_pool");

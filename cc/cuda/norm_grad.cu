@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
               undo_activation(step, centred, dz);
             }
             Each<V>([&](int i) { offset[i] += dz[i], slope[i] += dz[i] * centred[i]; });
-            if (p.dz) *Packs<V>(p.dz + column.At(step)) = dys[step] = P::From(dz);
+            if (p.dz) Store(p.dz + column.At(step), dys[step] = P::From(dz));
             if (p.frozen && p.dx) {
               Each<V>([&](int i) { dz[i] *= gain[i]; });
               Store(p.dx + column.At(step), dz);

@@ -86,9 +86,24 @@ __device__ __forceinline__ void Load(const T* from, A (&values)[V]) {
   pack.To(values);
 }
 
+// A plain assignment is sometimes compiled into one store for each word, which is much slower.
+template <typename T, int V>
+__device__ __forceinline__ void Store(T* to, const Pack<T, V>& pack) {
+#ifdef __CUDA_ARCH__
+  if constexpr (sizeof(pack) == 16) {
+    const uint4 words = BitCast<uint4>(pack);
+    asm volatile("st.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(words.x), "r"(words.y),
+                 "r"(words.z), "r"(words.w)
+                 : "memory");
+    return;
+  }
+#endif
+  *Packs<V>(to) = pack;
+}
+
 template <typename T, typename A, int V>
 __device__ __forceinline__ void Store(T* to, const A (&values)[V]) {
-  *Packs<V>(to) = Pack<T, V>::From(values);
+  Store(to, Pack<T, V>::From(values));
 }
 
 // Calls f(i) for each i below N, unrolled.

@@ -121,9 +121,13 @@ __global__ void __launch_bounds__(kThreads, 3)
   }
   if (!active) return;
 
+  if (plan.splits == 1 && plan.along) {
+    const A finished = p.Finished(sums[0]);
+    Each<V>([&](int i) { sums[i] = finished; });
+  } else if (plan.splits == 1) {
+    Each<V>([&](int i) { sums[i] = p.Finished(sums[i]); });
+  }
   Each<V>([&](int i) {
-    if (i >= width) sums[i] = sums[0];
-    if (i < width && plan.splits == 1) sums[i] = p.Finished(sums[i]);
     if (i >= width || lane > 0) return;
     const int64_t at = origin.y + i * p.y.strides[0];
     if (plan.splits == 1) return p.y.Write<T>(at, sums[i]);
@@ -132,13 +136,20 @@ __global__ void __launch_bounds__(kThreads, 3)
   // What this thread has just read is still in a cache.
   Strided scaled = {};
   scaled.data = static_cast<char*>(p.scaled), scaled.wide = p.a.wide;
-#pragma unroll 4
-  for (int term = lane; p.scaled && term < count; term += step) {
-    const int64_t at = plan.summed.From(origin, term).a;
-    A a[V];
-    Terms<T, V>::Read(p.a, at).To(a);
-    Each<V>([&](int i) { a[i] *= sums[i]; });
-    V == 1 ? scaled.Write<T>(at, a[0]) : Store(static_cast<T*>(p.scaled) + at, a);
+  for (int term = lane; p.scaled && term < count; term += kInFlight * step) {
+    int64_t at[kInFlight];
+    P as[kInFlight];
+    Each<kInFlight>([&](int k) {
+      at[k] = plan.summed.From(origin, Min(term + k * step, count - 1)).a;
+      as[k] = Terms<T, V>::Read(p.a, at[k]);
+    });
+    Each<kInFlight>([&](int k) {
+      if (term + k * step >= count) return;
+      A a[V];
+      as[k].To(a);
+      Each<V>([&](int i) { a[i] *= sums[i]; });
+      V == 1 ? scaled.Write<T>(at[k], a[0]) : Store(static_cast<T*>(p.scaled) + at[k], a);
+    });
   }
 }
 
@@ -181,11 +192,13 @@ void Run(const Call& call, const ReduceProblem& p) {
   const int64_t threads_wanted = 6 * kThreads * CurrentDevice().multiprocessors;
   int results;
   if (plan.along) {
-    plan.lanes = Min(PowerOfTwoBelow(Max(summed / kInFlight, Min<int64_t>(summed, 8))), kThreads);
+    plan.lanes =
+        Min(PowerOfTwoBelow(Max(summed / kInFlight / 2, Min<int64_t>(summed, 4))), kThreads);
     results = kThreads / plan.lanes;
   } else {
     const int64_t lanes_wanted = p.scaled ? summed : Min(summed, 4 * threads_wanted / kept);
-    const int most = Min(PowerOfTwoBelow(lanes_wanted / kInFlight), kThreads / 16);
+    const int most =
+        Min(PowerOfTwoBelow(lanes_wanted / kInFlight / (p.scaled ? 4 : 1)), kThreads / 16);
     results = PartSize(kept, kThreads / most);
     plan.lanes = PowerOfTwoBelow(kThreads / results);
   }

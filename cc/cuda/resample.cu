@@ -5,10 +5,16 @@
 // outputs along h, which share their sums along w, so there the tables describe blocks of rows:
 // output kRows * b + r is the sum of weights[b, k, r] * x[starts[b] + k]. A weight of zero skips
 // its input, which may be infinite. Every group has the same tables.
+//
+// With two or three axes, x and y may differ in their channels. The narrower lies in the wider from
+// `first_channel` on, and the other channels of a wider y are those of `skip`.
+
+#include <numeric>
 
 #include "common/window.h"
 #include "cuda/indexer.cuh"
 #include "cuda/intrinsics.cuh"
+#include "cuda/lookahead.cuh"
 #include "cuda/pack.cuh"
 #include "cuda/targets.h"
 
@@ -41,7 +47,9 @@ struct Table {
 template <typename A>
 struct Problem {
   Table<A> d, h, w;
-  int channels;
+  int x_channels, y_channels;
+  int x_first, y_first, channels;  // Those that are mapped.
+  const void* skip;
 };
 
 // The taps along w are taken kTaps at a time. With fewer than three axes, d is left as it is, and
@@ -49,17 +57,32 @@ struct Problem {
 template <typename In, typename Out, int V, int kAxes, int kTaps>
 __global__ void __launch_bounds__(kThreads)
     ResampleKernel(const __grid_constant__ Problem<Wide<In>> p, const Indexer<kAxes + 1> indexer,
-                   const In* __restrict__ x, Out* __restrict__ y) {
+                   const In* __restrict__ x, Out* __restrict__ y, const Lookahead lookahead) {
   using A = Wide<In>;
+  lookahead.Prefetch();
   int64_t n;
   int point[kAxes + 1];
   if (!indexer.Locate(n, point)) return;
   const int c = point[0] * V, ow = kAxes > 1 ? point[1] : 0, block = point[Min(kAxes, 2)];
   const int od = kAxes > 2 ? point[kAxes] : 0;
+  const int64_t out_pitch = kAxes > 1 ? int64_t{p.w.out} * p.y_channels : p.y_channels;
+  const int64_t out_row = (kAxes > 2 ? n * p.d.out + od : n) * p.h.out + block * kRows;
+  Out* result = y + out_row * out_pitch + int64_t{ow} * p.y_channels + c;
+  if (kAxes > 1 && unsigned(c - p.y_first) >= p.channels) {
+    const int width = p.y_channels - p.channels, own = c < p.y_first ? c : c - p.channels;
+    const Out* skip = static_cast<const Out*>(p.skip) + (out_row * p.w.out + ow) * width + own;
+    Pack<Out, V> packs[kRows];
+    Each<kRows>([&](int r) {
+      if (block * kRows + r < p.h.out) packs[r] = *Packs<V>(skip + int64_t{r} * p.w.out * width);
+    });
+    return Each<kRows>([&](int r) {
+      if (block * kRows + r < p.h.out) Store(result + r * out_pitch, packs[r]);
+    });
+  }
   const int64_t plane = kAxes > 2 ? n * p.d.in + p.d.Start(od) : n;
-  const int64_t pitch = kAxes > 1 ? int64_t{p.w.in} * p.channels : p.channels;
-  const In* corner = x + (plane * p.h.in + p.h.Start(block)) * pitch + c +
-                     (kAxes > 1 ? int64_t{p.w.Start(ow)} * p.channels : 0);
+  const int64_t pitch = kAxes > 1 ? int64_t{p.w.in} * p.x_channels : p.x_channels;
+  const In* corner = x + (plane * p.h.in + p.h.Start(block)) * pitch + (c - p.y_first + p.x_first) +
+                     (kAxes > 1 ? int64_t{p.w.Start(ow)} * p.x_channels : 0);
   const A* row_weights = p.h.weights + int64_t{block} * p.h.taps * kRows;
 
   A sums[kRows][V] = {};
@@ -73,11 +96,11 @@ __global__ void __launch_bounds__(kThreads)
         const bool real = chunk + k < p.w.taps;
         weights[k] = real ? p.w.weights[int64_t{ow} * p.w.taps + chunk + k] * plane_weight : 0;
       });
-      const In* column = corner + int64_t{kd} * p.h.in * pitch + int64_t{chunk} * p.channels;
+      const In* column = corner + int64_t{kd} * p.h.in * pitch + int64_t{chunk} * p.x_channels;
       auto fetch = [&](int kh, Pack<In, V>(&packs)[kTaps]) {
         Each<kTaps>([&](int k) {
           if (weights[k] != 0 && kh < p.h.taps)
-            packs[k] = *Packs<V>(column + kh * pitch + k * p.channels);
+            packs[k] = *Packs<V>(column + kh * pitch + k * p.x_channels);
         });
       };
       auto add = [&](int kh, const Pack<In, V>(&packs)[kTaps]) {
@@ -92,8 +115,21 @@ __global__ void __launch_bounds__(kThreads)
           if (shares[r] != 0) Each<V>([&](int i) { sums[r][i] += shares[r] * line[i]; });
         });
       };
+      if constexpr (kTaps == 1) {
+        // In batches, since a warp can wait only for all of a loop's loads at once.
+        constexpr int kBatch = sizeof(Pack<In, V>) > 16 ? 4 : 8;
+#pragma unroll 1
+        for (int kh = 0; kh < p.h.taps; kh += kBatch) {
+          Pack<In, V> batch[kBatch][1] = {};
+          Each<kBatch>([&](int j) { fetch(kh + j, batch[j]); });
+          Each<kBatch>([&](int j) {
+            if (kh + j < p.h.taps) add(kh + j, batch[j]);
+          });
+        }
+        continue;
+      }
       // The next rows load while one is summed.
-      constexpr int kAhead = kTaps == 1 ? 4 : 2;
+      constexpr int kAhead = 2;
       Pack<In, V> ahead[kAhead][kTaps] = {};
       Each<kAhead>([&](int j) { fetch(j, ahead[j]); });
       if (kTaps > 2 && chunk + kTaps <= p.w.taps) {
@@ -101,7 +137,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 1
         for (int kh = kAhead; kh < Min(p.h.taps, 12); ++kh) {
           Each<Max(kTaps - 2, 0)>(
-              [&](int k) { PrefetchToL2(column + kh * pitch + (k + 1) * p.channels); });
+              [&](int k) { PrefetchToL2(column + kh * pitch + (k + 1) * p.x_channels); });
         }
       }
 #pragma unroll 1
@@ -113,9 +149,6 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  const int64_t out_pitch = kAxes > 1 ? int64_t{p.w.out} * p.channels : p.channels;
-  Out* result = y + ((kAxes > 2 ? n * p.d.out + od : n) * p.h.out + block * kRows) * out_pitch +
-                int64_t{ow} * p.channels + c;
   Each<kRows>([&](int r) {
     if (block * kRows + r < p.h.out) Store(result + r * out_pitch, sums[r]);
   });
@@ -125,33 +158,45 @@ __global__ void __launch_bounds__(kThreads)
 
 void Resample(const Call& call) {
   const Buffer &x = call.Get("x", 5), &y = call.Get("y", 5);
-  const int64_t channels = x.shape[4];
-  Require(x.shape[0] == y.shape[0] && channels == y.shape[4] && channels < kLongestAxis / 4,
+  const int64_t channels = Min(x.shape[4], y.shape[4]), widest = Max(x.shape[4], y.shape[4]);
+  const int64_t first = call.Integer("first_channel"), axes = call.Integer("axes");
+  Require(x.shape[0] == y.shape[0] && widest < kLongestAxis / 4 && first >= 0 &&
+              first + channels <= widest && (axes == 2 || axes == 3 || channels == widest),
           "x and y do not fit together");
+  const bool joins = y.shape[4] > channels;
+  Shape skip_shape = y.shape;
+  skip_shape[4] -= channels;
   // Half precision may pass through float32 between two calls that each take one axis.
   const DType narrow = SizeOf(x.type) < SizeOf(y.type) ? x.type : y.type;
   Require(Widen(x.type) == Widen(y.type) &&
               (x.type == y.type || x.type == DType::kF32 || y.type == DType::kF32),
           "the types of x and y do not fit together");
-  DispatchVector(call, narrow, channels, [&](auto vector) {
+  DispatchVector(call, narrow, std::gcd(std::gcd(channels, widest), first), [&](auto vector) {
     using T = typename decltype(vector)::Type;
     using A = Wide<T>;
     constexpr int V = vector.V;
     const Problem<A> p = {{call, "d", x.shape[1], y.shape[1], 1},
                           {call, "h", x.shape[2], y.shape[2], kRows},
                           {call, "w", x.shape[3], y.shape[3], 1},
-                          static_cast<int>(channels)};
+                          static_cast<int>(x.shape[4]),
+                          static_cast<int>(y.shape[4]),
+                          static_cast<int>(joins ? 0 : first),
+                          static_cast<int>(joins ? first : 0),
+                          static_cast<int>(channels),
+                          joins ? call.Data<void>("skip", y.type, skip_shape) : nullptr};
+    // Where threads have many rows to read, they keep memory busy by themselves.
+    const int64_t ahead = x.size() <= y.size() ? call.groups * x.bytes() : 0;
     auto launch = [&](auto in, auto out, auto axes, auto taps) {
       using In = typename decltype(in)::Type;
       using Out = typename decltype(out)::Type;
       constexpr int kAxes = decltype(axes)::value;
-      std::array<int64_t, kAxes + 1> sizes = {channels / V, p.w.out};
+      std::array<int64_t, kAxes + 1> sizes = {p.y_channels / V, p.w.out};
       sizes[kAxes] = p.d.out, sizes[Min(kAxes, 2)] = CeilDiv(p.h.out, kRows);
       const Indexer<kAxes + 1> indexer(call.groups * x.shape[0], sizes);
       Launch(call, ResampleKernel<In, Out, V, kAxes, decltype(taps)::value>, indexer.grid(kThreads),
-             p, indexer, static_cast<const In*>(x.data), static_cast<Out*>(y.data));
+             p, indexer, static_cast<const In*>(x.data), static_cast<Out*>(y.data),
+             Lookahead(x.data, ahead, indexer.grid(kThreads)));
     };
-    const int axes = call.Integer("axes");
     Require(axes == 3 || (Max(p.d.in, p.d.out) == 1 && (axes == 2 || Max(p.w.in, p.w.out) == 1)),
             "an axis that is left as it is must have one position");
     Require(axes == 1 || x.type == y.type, "the type can change only along one axis");

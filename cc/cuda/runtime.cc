@@ -1,5 +1,6 @@
 #include "cuda/runtime.h"
 
+#include <cstdlib>
 #include <map>
 #include <mutex>
 
@@ -25,11 +26,13 @@ const Device& CurrentDevice() {
   JAXDNN_CUDA(cudaGetDeviceProperties, &properties, ordinal);
   return devices[ordinal] = {ordinal,
                              properties.name,
-                             properties.major,
+                             std::getenv("JAXDNN_GENERAL_KERNELS") ? 8 : properties.major,
                              properties.multiProcessorCount,
                              static_cast<int>(properties.sharedMemPerBlockOptin),
                              properties.l2CacheSize};
 }
+
+bool RunsHopperProducts() { return JAXDNN_BUILT_FOR_HOPPER && CurrentDevice().major == 9; }
 
 void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;

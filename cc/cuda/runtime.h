@@ -18,7 +18,7 @@ inline cudaStream_t StreamOf(const Call& call) { return static_cast<cudaStream_t
 struct Device {
   int ordinal;
   std::string name;
-  int major;
+  int major;  // Of the compute capability. JAXDNN_GENERAL_KERNELS makes it 8, to test those paths.
   int multiprocessors;
   int shared_bytes;  // The most that one block can ask for.
   int l2_bytes;
@@ -26,6 +26,9 @@ struct Device {
 
 // XLA makes its device current before it calls a handler.
 const Device& CurrentDevice();
+
+// Whether the device is a Hopper, and this build has the code that only those can run.
+bool RunsHopperProducts();
 
 // Makes a device current outside a handler, and restores the caller's afterwards.
 class DeviceScope {

@@ -1,11 +1,8 @@
-// y = activation([x, extra, extra] @ w.T * gain + bias + residual), for a tall x of 16-bit floats.
-//
-// This is a 1x1 convolution, and is bound by memory. So blocks persist, and their ring of copies
+// The tall product on any card. It is bound by memory, so blocks persist, and their ring of copies
 // runs on into the next tile during the epilogue, which writes straight from registers.
-// `mask` gets a bit for each element that lies strictly between a (clipped) ReLU's kinks.
 
-#include "common/activation.h"
 #include "cuda/intrinsics.cuh"
+#include "cuda/tall_product.cuh"
 #include "cuda/targets.h"
 #include "cuda/tensor_cores.cuh"
 
@@ -18,18 +15,6 @@ constexpr int kStages = 3;
 constexpr int kVector = 8;
 constexpr int kStepVectors = 8;  // Of the depth, in one stage.
 constexpr int kRowBytes = 16 * kStepVectors;
-
-template <typename T>
-struct TallProblem {
-  const T *x, *extra, *w, *residual;
-  const float *gain, *bias;
-  T* y;
-  uint8_t* mask;
-  int64_t rows;
-  int columns, tile_columns;
-  int x_vectors, extra_vectors, vectors;  // In a row of x, of extra and of w.
-  Activation activation;
-};
 
 // A warp has 32 rows and kSpans spans of 32 columns. Two warps lie side by side.
 template <int kSpans>
@@ -91,8 +76,7 @@ __device__ __forceinline__ void Finish(const TallProblem<T>& p, const float (&su
     });
   }
   if (p.mask) {
-    const bool clips = p.activation.kind == Activation::kClippedRelu;
-    const float ceiling = clips ? p.activation.narrow_parameter : NAN;
+    const float ceiling = p.Ceiling();
     uint8_t* mask = p.mask + static_cast<uint64_t>(at) / kVector;
     Each<4>([&](int i) {
       uint32_t bits = 0;
@@ -113,8 +97,8 @@ __device__ __forceinline__ void Finish(const TallProblem<T>& p, const float (&su
 
 template <typename T, int kSpans>
 __global__ void __launch_bounds__(kThreads, 2)
-    TallProductKernel(const __grid_constant__ TallProblem<T> p) {
-  const int left = blockIdx.x * p.tile_columns, right = Min(left + p.tile_columns, p.columns);
+    TallProductKernel(const __grid_constant__ TallProblem<T> p, int tile_columns) {
+  const int left = blockIdx.x * tile_columns, right = Min(left + tile_columns, p.columns);
   const int steps = CeilDiv(p.vectors, kStepVectors), lane = threadIdx.x % 32;
   const int warp_top = threadIdx.x / 32 % 4 * 32, warp_left = threadIdx.x / 128 * 32 * kSpans;
   const int64_t first = int64_t{blockIdx.y} * kTileRows, stride = int64_t{gridDim.y} * kTileRows;
@@ -181,7 +165,7 @@ TallProblem<T> Read(const Call& call, int64_t group) {
   auto data = [&](std::string_view name, DType type, const Shape& shape) {
     return call.Has(name) ? call.Get(name, type, shape).group(group) : nullptr;
   };
-  Require(call.Has("y"), "the buffer y is missing");
+  Require(call.Has("y") && call.Has("extra") == (extra > 0), "y is missing, or extra is empty");
   return {static_cast<T*>(x.group(group)),
           static_cast<T*>(data("extra", x.type, {rows, extra})),
           static_cast<T*>(data("w", x.type, {columns, depth + 2 * extra})),
@@ -192,19 +176,21 @@ TallProblem<T> Read(const Call& call, int64_t group) {
           static_cast<uint8_t*>(data("mask", DType::kU8, {rows, columns / kVector})),
           rows,
           static_cast<int>(columns),
-          static_cast<int>(16 * PartSize(Max<int64_t>(CeilDiv(columns, 16), 1), 8)),
           static_cast<int>(depth / kVector),
           static_cast<int>(extra / kVector),
           static_cast<int>(w.shape[1] / kVector),
           Activation(call)};
 }
 
-template <typename T, int kSpans>
+template <typename T>
 void Run(const Call& call, const TallProblem<T>& p) {
-  const int tiles = CeilDiv(p.columns, p.tile_columns);
-  const int64_t resident = Max(2 * CurrentDevice().multiprocessors / Max(tiles, 1), 1);
+  if (p.rows == 0 || p.columns == 0) return;
+  if (RunsHopperProducts() && p.rows < 1 << 30) return TallProductOnHopper(call, p);
+  const int width = 16 * PartSize(CeilDiv(p.columns, 16), 8), tiles = CeilDiv(p.columns, width);
+  const int64_t resident = Max(2 * CurrentDevice().multiprocessors / tiles, 1);
   const dim3 blocks(tiles, Min(CeilDiv(p.rows, kTileRows), resident));
-  Launch(call, TallProductKernel<T, kSpans>, {blocks, kThreads, kStages * kStageBytes<kSpans>}, p);
+  Launch(call, width > 64 ? TallProductKernel<T, 2> : TallProductKernel<T, 1>,
+         {blocks, kThreads, kStages * (width > 64 ? kStageBytes<2> : kStageBytes<1>)}, p, width);
 }
 
 }  // namespace
@@ -215,10 +201,7 @@ void TallProduct(const Call& call) {
     if constexpr (sizeof(T) != 2) {
       Fail("it takes bfloat16 or float16");
     } else {
-      for (int64_t group = 0; group < call.groups; ++group) {
-        const TallProblem<T> p = Read<T>(call, group);
-        p.tile_columns > 64 ? Run<T, 2>(call, p) : Run<T, 1>(call, p);
-      }
+      for (int64_t group = 0; group < call.groups; ++group) Run(call, Read<T>(call, group));
     }
   });
 }

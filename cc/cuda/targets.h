@@ -13,6 +13,7 @@ void Conv(const Call& call);
 void ConvDx(const Call& call);
 void ConvDw(const Call& call);
 
+void Patches(const Call& call);
 void TallProduct(const Call& call);
 void CrossProduct(const Call& call);
 

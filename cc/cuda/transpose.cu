@@ -14,7 +14,7 @@ constexpr int kEach = 1 << (kTileBits - kThreadBits);
 // A tile is square, unless a side of the matrix is shorter than that.
 struct Tiling {
   int64_t rows, columns;
-  int row_bits, column_bits;
+  int row_bits, column_bits, pitch;
   Divisor across, down;
 };
 
@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(1 << kThreadBits, 4)
     TransposeKernel(const T* x, T* y, const __grid_constant__ Tiling t) {
   using Word = std::conditional_t<sizeof(T) == 2, uint32_t, T>;
   Word* tile = reinterpret_cast<Word*>(SharedMemory());
-  const int pitch = kSquare ? 65 : (1 << t.column_bits) + 1;
+  const int pitch = kSquare ? 65 : t.pitch;
   int sample = blockIdx.x;
   const int64_t left = int64_t{t.across.Peel(sample)} << t.column_bits;
   const int64_t top = int64_t{t.down.Peel(sample)} << t.row_bits;
@@ -66,7 +66,8 @@ void Run(const Call& call, const Buffer& x) {
   const int64_t blocks = call.groups * x.shape[0] * across * down;
   Require(blocks <= INT32_MAX, "the array is too large");
   t.across = Divisor(across), t.down = Divisor(down);
-  const int bytes = (((1 << t.column_bits) + 1) << t.row_bits) * Max<int>(sizeof(T), 4);
+  t.pitch = (1 << t.column_bits) + Max(32 >> t.row_bits, 1);  // Spreads a column over the banks.
+  const int bytes = (t.pitch << t.row_bits) * Max<int>(sizeof(T), 4);
   Launch(call, t.row_bits == t.column_bits ? TransposeKernel<T, true> : TransposeKernel<T, false>,
          {dim3(blocks), 1 << kThreadBits, bytes}, static_cast<const T*>(x.data),
          call.Data<T>("y", x.type, {x.shape[0], t.columns, t.rows}), t);

@@ -1,5 +1,6 @@
-// Batch norm as cuDNN graphs. x is (batch, rows, channels), and rstd is 1 / sqrt(var + eps).
+// Batch norm on cuDNN. x is (batch, rows, channels), and rstd is 1 / sqrt(var + eps).
 
+#include "cudnn/legacy.h"
 #include "cudnn/targets.h"
 
 namespace jaxdnn::cudnn {
@@ -17,23 +18,19 @@ struct Shapes {
 
 void BuildForward(Graph& graph, const Call& call) {
   const auto [full, channels] = Shapes(call);
-  const bool training = call.Integer("measure");
   const Graph::Epilogue epilogue = {call.Has("residual"), false, Activation(call)};
   const Descriptor normalised = graph.Tensor(call, epilogue.empty() ? "y" : "", full);
   Descriptor operation(CUDNN_BACKEND_OPERATION_NORM_FORWARD_DESCRIPTOR);
   operation.Set(CUDNN_ATTR_OPERATION_NORM_FWD_MODE, CUDNN_TYPE_NORM_MODE, CUDNN_BATCH_NORM)
-      .Set(CUDNN_ATTR_OPERATION_NORM_FWD_PHASE, CUDNN_TYPE_NORM_FWD_PHASE,
-           training ? CUDNN_NORM_FWD_TRAINING : CUDNN_NORM_FWD_INFERENCE)
+      .Set(CUDNN_ATTR_OPERATION_NORM_FWD_PHASE, CUDNN_TYPE_NORM_FWD_PHASE, CUDNN_NORM_FWD_TRAINING)
       .Link(CUDNN_ATTR_OPERATION_NORM_FWD_XDESC, graph.Tensor(call, "x", full))
       .Link(CUDNN_ATTR_OPERATION_NORM_FWD_SCALE_DESC, graph.Tensor(call, "scale", channels))
       .Link(CUDNN_ATTR_OPERATION_NORM_FWD_BIAS_DESC, graph.Tensor(call, "bias", channels))
       .Link(CUDNN_ATTR_OPERATION_NORM_FWD_MEAN_DESC, graph.Tensor(call, "mean", channels))
       .Link(CUDNN_ATTR_OPERATION_NORM_FWD_INV_VARIANCE_DESC, graph.Tensor(call, "rstd", channels))
-      .Link(CUDNN_ATTR_OPERATION_NORM_FWD_YDESC, normalised);
-  if (training) {
-    operation.Link(CUDNN_ATTR_OPERATION_NORM_FWD_EPSILON_DESC,
-                   graph.Scalar(call.Real("eps"), full.size()));
-  }
+      .Link(CUDNN_ATTR_OPERATION_NORM_FWD_YDESC, normalised)
+      .Link(CUDNN_ATTR_OPERATION_NORM_FWD_EPSILON_DESC,
+            graph.Scalar(call.Real("eps"), full.size()));
   graph.Add(operation.Finalize());
   graph.AddEpilogue(call, epilogue, normalised, "y", full);
 }
@@ -59,6 +56,22 @@ std::vector<Variant> Variants(const Call& call) {
 }
 
 }  // namespace
+
+// The graph API has no engine for this alone.
+void FrozenBatchNorm(const Call& call) {
+  const Buffer& x = call.Get("x", 3);
+  const auto [full, channels] = Shapes(call);
+  const LegacyTensor tensor(x.type, full), vector(Widen(x.type), channels, CUDNN_TENSOR_NCHW);
+  for (int64_t group = 0; group < call.groups; ++group) {
+    auto small = [&](const char* name) {
+      return call.Get(name, Widen(x.type), {1, x.shape[2]}).group(group);
+    };
+    JAXDNN_CUDNN(cudnnBatchNormalizationForwardInference, Handle(call.stream),
+                 CUDNN_BATCHNORM_SPATIAL, Factor(x.type, 1), Factor(x.type, 0), tensor,
+                 x.group(group), tensor, call.Get("y", x.type, x.shape).group(group), vector,
+                 small("scale"), small("bias"), small("mean"), small("var"), call.Real("eps"));
+  }
+}
 
 const GraphOp kBatchNorm = {"batch_norm", Variants<BuildForward>};
 const GraphOp kBatchNormGrad = {"batch_norm_grad", Variants<BuildBackward>};

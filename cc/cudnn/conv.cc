@@ -9,9 +9,6 @@
 namespace jaxdnn::cudnn {
 namespace {
 
-// Below this, a pass of our own costs less than compiling a fused kernel could ever repay.
-constexpr int64_t kFewestElementsToFuse = 1;
-
 struct PassAttributes {
   cudnnBackendDescriptorType_t operation;
   Descriptor::Name alpha, beta, convolution, x, w, y;
@@ -92,10 +89,9 @@ std::vector<Variant> Variants(const Call& call) {
     return {{builder(false)}};
   }
   const Variant separate = {builder(false), cuda::ActivateInPlace};
-  if (call.Get("y").type == DType::kF64 || call.Get("y").size() < kFewestElementsToFuse) {
-    return {separate};
-  }
-  return {{builder(true)}, separate};
+  if (call.Get("y").type == DType::kF64) return {separate};
+  // The ReLU of the precompiled engines turns NaN into 0, whatever it is told.
+  return {{builder(true), nullptr, p.activation.kind != Activation::kNone}, separate};
 }
 
 void StartFromResidual(const Call& call) {

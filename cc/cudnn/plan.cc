@@ -45,7 +45,11 @@ void Plan::Run(const Handle& handle, const Call& call) const {
 }
 
 PlanSearch::PlanSearch(const Handle& handle, const Call& call, const Variant& variant, int index)
-    : handle_(handle), call_(call), finish_(variant.finish), variant_(index) {
+    : handle_(handle),
+      call_(call),
+      finish_(variant.finish),
+      must_compile_(variant.must_compile),
+      variant_(index) {
   try {
     variant.build(graph_);
     operations_ = graph_.Finalize(handle);
@@ -74,9 +78,9 @@ void PlanSearch::Consult(cudnnBackendHeurMode_t heuristic) {
       const auto behaviour = engine.Get<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
                                                                     CUDNN_TYPE_BEHAVIOR_NOTE,
                                                                     CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
-      if (KeepsPromises(call_, engine)) {
-        candidates_.push_back(
-            {id, config, Contains(behaviour, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION)});
+      const bool compiles = Contains(behaviour, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
+      if (KeepsPromises(call_, engine) && (compiles || !must_compile_)) {
+        candidates_.push_back({id, config, compiles});
       }
     }
     std::stable_partition(candidates_.begin() + next_, candidates_.end(),

@@ -13,6 +13,7 @@ namespace jaxdnn::cudnn {
 struct Variant {
   std::function<void(Graph&)> build;
   Stage finish = nullptr;
+  bool must_compile = false;  // Whether to pass over the precompiled engines.
 };
 
 struct Plan {
@@ -50,6 +51,7 @@ class PlanSearch {
   const Handle& handle_;
   const Call& call_;
   Stage finish_;
+  bool must_compile_;
   int variant_;
   Graph graph_;
   std::optional<Descriptor> operations_;

@@ -11,6 +11,7 @@ extern const GraphOp kBatchNorm, kBatchNormGrad;
 inline void MakeHandle(const Call& call) { Handle{call.stream}; }
 void Activate(const Call& call);
 void ActivateGrad(const Call& call);
+void FrozenBatchNorm(const Call& call);
 void Lrn(const Call& call);
 void LrnGrad(const Call& call);
 void Pool(const Call& call);

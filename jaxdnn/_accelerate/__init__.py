@@ -2,5 +2,5 @@
 
 The first recognises plain JAX ops and replaces each by a bare jaxdnn op. The second fuses the
 bias, residual and activation round every jaxdnn op, whether it was recognised or written.
-The third folds batch norms into the 1x1 convolutions before them.
+The third makes one op of certain pairs, such as a 1x1 convolution and its batch norm.
 """

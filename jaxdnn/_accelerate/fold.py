@@ -1,4 +1,4 @@
-"""The third pass: a 1x1 convolution that widens becomes one op with the batch norm after it."""
+"""The third pass: neighbouring ops become one, so that the tensor between them is never formed."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,34 +8,50 @@ import jax.numpy as jnp
 from jaxdnn._accelerate.fuse import Producer
 from jaxdnn._accelerate.graph import Graph, Node, part, require
 from jaxdnn._accelerate.rewriting import Match, Pass
+from jaxdnn._core.call import Call
+from jaxdnn._ops.conv import patches
 from jaxdnn._ops.conv.kernels import CONV
 from jaxdnn._ops.conv.products import VECTOR
 from jaxdnn._ops.norm import folded
+from jaxdnn._ops.pool.resize_concat import RESIZE_CONCAT, ResizeConcatSpec
 
 # Folding costs a dozen small kernels, and products that grow as the square of the narrow side.
-FEWEST_ELEMENTS = 12_000_000
+FEWEST_ELEMENTS = 24_000_000
 _MOST_INPUTS = 256
 _LEAST_WIDENING = 3
+_WIDEST_PATCH = 32
 
 
 def _gains(conv: Producer) -> bool:
     spec = conv.call.spec
+    if spec.is_pointwise:
+        narrow = spec.inputs <= min(_MOST_INPUTS, spec.outputs // _LEAST_WIDENING)
+    else:  # Such a first layer has no data gradient to pay for.
+        narrow = spec.groups == 1 and patches.width(spec) <= min(_WIDEST_PATCH, spec.outputs)
     return (
         conv.result.dtype == jnp.bfloat16
         and conv.result.size >= FEWEST_ELEMENTS
-        and spec.inputs <= min(_MOST_INPUTS, spec.outputs // _LEAST_WIDENING)
+        and narrow
         and spec.outputs < 2**15
-        and spec.inputs % VECTOR == spec.outputs % VECTOR == 0
+        and spec.outputs % VECTOR == 0
     )
 
 
+def _as_product(call: Call, x: Any, w: Any) -> dict[str, Any]:
+    w = w.reshape(-1, w.shape[-1])
+    if not call.spec.is_pointwise or len(w) % VECTOR:
+        x = patches.PATCHES.bind(call, dict(x=x), results=("y",)).y
+    return dict(x=x, w=jnp.pad(w, [(0, x.shape[-1] - len(w)), (0, 0)]))
+
+
 def _fold(root: Node, graph: Graph) -> Match:
+    """A convolution that widens, and its batch norm."""
     require(root.op == "get" and root.args[0].op == "jaxdnn_batch_norm")
     norm = Producer(root, graph)
     call, operands, spec, z = norm.call, norm.operands, norm.call.spec, norm.operands["x"]
     require(not spec.frozen and spec.axes == (-1,) and spec.activation.name in folded.ACTIVATIONS)
     conv = Producer(z, graph)
-    require(conv.kernel is CONV["y"] and conv.call.spec.is_pointwise and _gains(conv))
+    require(conv.kernel is CONV["y"] and _gains(conv))
     require(not (call.implementation or conv.call.implementation))
     require(graph.readers[z] == {norm.node} and len(graph.readers[conv.result]) == 1)
     require(conv.channel_axis(z.shape) == len(z.shape) - 1 and "where" not in operands)
@@ -47,7 +63,7 @@ def _fold(root: Node, graph: Graph) -> Match:
         given, of_conv = dict(zip(own, values)), dict(zip(conv.operands, values[len(own) :]))
         if "residual" in given:
             given["residual"] = conv.view.backward(given["residual"])
-        given |= dict(x=of_conv["x"], w=of_conv["w"].reshape(-1, z.shape[-1]))
+        given |= _as_product(conv.call, of_conv["x"], of_conv["w"])
         masked = replace(spec, masked=bool(spec.activation))
         out = folded.FOLDED.bind(call, folded.FOLDED.varying_alike(given), spec=masked)
         out["y"] = conv.view.forward(out.y)
@@ -62,4 +78,24 @@ def _fold(root: Node, graph: Graph) -> Match:
     return Match(part(whole, 0), extras=norm.other_results(whole) | {r: x for r in copies if r})
 
 
-FOLD = Pass([_fold])
+def _join(root: Node, graph: Graph) -> Match:
+    """A resize, and its concatenation with another array along the channels."""
+    require(root.op == "concatenate" and len(root.args) == len(set(root.args)) == 2)
+    found = [a for a in root.args if a.op == "jaxdnn_resize" and graph.readers[a] == {root}]
+    require(found and root.params["dimension"] == len(root.shape) - 1)
+    resized, (skip,) = found[-1], set(root.args) - {found[-1]}
+    call, widths = resized.params["call"], (resized.shape[-1], skip.shape[-1])
+    require(len(call.spec.maps) > 1 and not (call.implementation or call.groups))
+    require(all(n and n * root.dtype.itemsize % 16 == 0 for n in widths))
+    first = root.args.index(resized) * skip.shape[-1]
+    spec = ResizeConcatSpec(call.spec.maps, range(first, first + widths[0]))
+
+    def run(x: Any, skip: Any) -> Any:
+        return RESIZE_CONCAT.bind(
+            call, RESIZE_CONCAT.varying_alike(dict(x=x, skip=skip)), spec=spec
+        ).y
+
+    return Match(Node("joined", [*resized.args, skip], run=run))
+
+
+FOLD = Pass([_fold, _join])

@@ -21,6 +21,7 @@ _FUSING = ("conv", "conv_transpose", "dense", "batch_norm", "group_norm", "layer
 
 
 def _chain(root: Node, graph: Graph) -> Match:
+    require(root.size in graph.kernel_sizes)
     for activation, z, outer in activations(root):
         splits: list[Any] = [(z, None)]
         if z.op == "add" and z.args[0].shape == z.args[1].shape and z.args[0] is not z.args[1]:

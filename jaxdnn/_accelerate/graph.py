@@ -138,6 +138,9 @@ class Graph:
         self.outs = build(jaxpr, inputs, self.nodes)
         self.effects = [node for node in self.nodes if has_effects(node)]
         self.live = reachable(self.outs + self.effects, lambda node: node.args)
+        calls = (node.eqn for node in self.nodes if node.op.startswith("jaxdnn_"))
+        sizes = (eqn.outvars[0].aval.size for eqn in calls)
+        self.kernel_sizes = {size for size in sizes if isinstance(size, int)}
         # `None` stands for the caller.
         self.readers: dict[Node, set[Node | None]] = defaultdict(
             set, {n: {None} for n in self.outs}

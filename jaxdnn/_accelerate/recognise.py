@@ -124,8 +124,9 @@ def _resize(node: Node, graph: Graph) -> Match:
     raise NoMatch("it is a resize by a method that jaxdnn lacks")
 
 
-def _activation(node: Node, graph: Graph) -> Match:
-    """Stays whole for the second pass. A norm would take `hard_sigmoid`'s `+ 3` for its bias."""
+def _hard_sigmoid(node: Node, graph: Graph) -> Match:
+    """Stays whole for the second pass. A norm would take its `+ 3` for a bias."""
+    require(node.op == "div" and node.args[0].op == "custom_jvp_call")
     activation, _, inside = next(activations(node))
     require(activation)
     return Match(node, inside)
@@ -160,4 +161,4 @@ def _remark(node: Node) -> str:
     return ""
 
 
-RECOGNISE = Pass([_convolution, _pool, _resize, _activation, norm], _remark)
+RECOGNISE = Pass([_convolution, _pool, _resize, _hard_sigmoid, norm], _remark)

@@ -49,22 +49,30 @@ def unify(pattern: Node, node: Node, found: Found) -> bool:
     return all(v == node.params[k] for k, v in pattern.params.items() if "sharding" not in k)
 
 
+def _body(node: Node) -> Node:
+    return build(node.params["call_jaxpr"], _holes([node.aval]), [])[0]
+
+
+def _tangent(node: Node) -> Node:
+    primitive = node.eqn.primitive
+    call = lambda x: primitive.bind(x, **primitive.get_bind_params(node.params))[0]
+    jaxpr = jax.make_jaxpr(lambda x, t: jax.jvp(call, (x,), (t,))[1])(node.aval, node.aval)
+    return build(jaxpr, _holes(jaxpr.in_avals), [])[0]
+
+
+_pattern_tangent = functools.lru_cache(256)(_tangent)
+
+
 def _same_custom_function(pattern: Node, node: Node) -> bool:
     """A user's own "relu" may have another derivative."""
-
-    def body(n: Node) -> Node:
-        return build(n.params["call_jaxpr"], _holes([n.aval]), [])[0]
-
-    def tangent(n: Node) -> Node:
-        call = lambda x: n.eqn.primitive.bind(x, **n.eqn.primitive.get_bind_params(n.params))[0]
-        jaxpr = jax.make_jaxpr(lambda x, t: jax.jvp(call, (x,), (t,))[1])(n.aval, n.aval)
-        return build(jaxpr, _holes(jaxpr.in_avals), [])[0]
 
     def same_with_holes_in_place(a: Node, b: Node) -> bool:
         holes: Found = {}
         return unify(a, b, holes) and all(n.op == k for k, n in holes.items() if isinstance(k, str))
 
-    return all(same_with_holes_in_place(f(pattern), f(node)) for f in (body, tangent))
+    return same_with_holes_in_place(_body(pattern), _body(node)) and same_with_holes_in_place(
+        _pattern_tangent(pattern), _tangent(node)
+    )
 
 
 @functools.lru_cache(4096)

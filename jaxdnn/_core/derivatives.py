@@ -1,6 +1,6 @@
 """The ways to give a kernel derivatives that run on natives."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -31,6 +31,19 @@ class _Linearised:
 
 class _Tangent(Kernel):
     """Forward mode, as the transpose of the backward pass's definition."""
+
+    def result_types(self, call: Call, avals: Sequence[Any]) -> list[Any]:
+        """Known already. Tracing the definition would take most of `grad`'s time."""
+        some = next(a for name, a in zip(call.operands, avals) if name in self.batched)
+        sharding = some.sharding.update(spec=jax.P())
+        types = {
+            name: (some.shape[: self.leading_ndim(call, name)] + shape, dtype)
+            for name, shape, dtype in call.spec.types
+        }
+        return [
+            some.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=False)
+            for shape, dtype in map(types.__getitem__, call.results)
+        ]
 
     def define(self, call: Call, arrays: Arrays) -> Mapping[str, Any]:
         linearised: _Linearised = call.spec
@@ -128,15 +141,17 @@ class Backward:
         return _cotangents(given, gradients)
 
 
-def differentiate_also(kernel: Kernel, results: str, when: Callable[[Any], bool]) -> None:
-    """Gives more results the definition's tangents, if `when(spec)`. Unused, they cost nothing."""
+def differentiate_also(
+    kernel: Kernel, results: str, definition: Definition, when: Callable[[Any], bool]
+) -> None:
+    """Gives more results the tangents of `definition`, if `when(spec)`. Unused, they are free."""
     plain_jvp = kernel.jvp
 
     @partial(jax.jit, static_argnums=0)
     @partial(jax.checkpoint, static_argnums=0)  # Keeps no more than the operands.
     def tangents(call: Call, args: dict[str, Any], moving: dict[str, Any]) -> dict[str, Any]:
         ordered = Arrays((name, args[name]) for name in call.operands)
-        return dict(kernel.jvp_of_definition(call, ordered, Arrays(moving))[1])
+        return dict(kernel.jvp_of_definition(call, ordered, Arrays(moving), definition)[1])
 
     def jvp(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         outs, douts = plain_jvp(call, args, moving)

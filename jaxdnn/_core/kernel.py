@@ -35,6 +35,8 @@ class Kernel:
     that samples never interact and that the definition takes any number of batch axes, so that
     vmap may add one.
 
+    `outline` stands in for a definition that is slow to trace, where only types are asked for.
+
     A native, `f(site, spec, arrays)`, computes one shard with one batch axis, or raises
     `Unsupported`. It sums the results that are not batched over `site.shards`.
     """
@@ -47,9 +49,11 @@ class Kernel:
         *,
         batched: str,
         independent: bool = True,
+        outline: Definition | None = None,
     ) -> None:
         self.name, self.definition, self.natives = name, definition, natives
         self.batched, self.independent = frozenset(batched.split()), independent
+        self._outline = outline
         self.jvp: JvpRule = self.jvp_of_definition
         self.primitive = p = Primitive(f"jaxdnn_{name}")
         KERNELS[p] = self
@@ -94,11 +98,12 @@ class Kernel:
     def define(self, call: Call, arrays: Arrays) -> Mapping[str, Any]:
         return self.definition(call.spec, arrays)
 
-    def defined(self, call: Call) -> Function:
+    def defined(self, call: Call, instead: Definition | None = None) -> Function:
         """The definition, as a function of the primitive's own operands."""
 
         def one_group(*args: Array) -> list[Array]:
-            results = self.define(call, Arrays(zip(call.operands, args)))
+            arrays = Arrays(zip(call.operands, args))
+            results = instead(call.spec, arrays) if instead else self.define(call, arrays)
             return [results[name] for name in call.results]
 
         return partition.vmapped(one_group, call.groups)
@@ -106,14 +111,18 @@ class Kernel:
     def leading_ndim(self, call: Call, name: str) -> int:
         return len(call.groups) + call.batch_ndim * (name in self.batched)
 
+    def result_types(self, call: Call, avals: Sequence[Any]) -> list[Any]:
+        """Of operands that have no explicit sharding."""
+        return jax.make_jaxpr(self.defined(call, self._outline))(*avals).out_avals
+
     def _types(self, *avals: Any, call: Call) -> list[Any]:
         mesh = partition.mesh_of(avals)
         if not mesh.explicit_axes:
-            return jax.make_jaxpr(self.defined(call))(*avals).out_avals
+            return self.result_types(call, avals)
         # Shardings are worked out here, since a definition may use ops that have no rule for them.
         whole = jax.NamedSharding(mesh, jax.P())
         with jax.sharding.use_abstract_mesh(mesh):
-            jaxpr = jax.make_jaxpr(self.defined(call))(*(a.update(sharding=whole) for a in avals))
+            results = self.result_types(call, [a.update(sharding=whole) for a in avals])
         batched = [a for name, a in zip(call.operands, avals) if name in self.batched]
         leading = partition.leading_spec(batched, len(call.groups) + call.batch_ndim)
 
@@ -125,7 +134,7 @@ class Kernel:
                 spec = leading[:ndim]
             return aval.update(sharding=whole.update(spec=jax.P(*spec)))
 
-        return list(map(typed, call.results, jaxpr.out_avals))
+        return list(map(typed, call.results, results))
 
     def _drop_unused(self, used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
         eqn = rest[-1]  # JAX 0.12 passes one more argument before it.
@@ -167,10 +176,12 @@ class Kernel:
 
         return [outs[name] for name in call.results], list(map(tangent, call.results))
 
-    def jvp_of_definition(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+    def jvp_of_definition(
+        self, call: Call, args: Arrays, moving: Arrays, instead: Definition | None = None
+    ) -> tuple[Arrays, Arrays]:
         outs = self.bind(call, args)
         types = ([jax.typeof(a) for a in arrays.values()] for arrays in (args, outs))
-        defined = partition.with_auto_axes(self.defined(call), *types)
+        defined = partition.with_auto_axes(self.defined(call, instead), *types)
 
         def of_moving(values: dict[str, Array]) -> Sequence[Array]:
             return defined(*(args | values).values())

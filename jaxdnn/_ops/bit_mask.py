@@ -11,6 +11,10 @@ def bits(dtype: Any) -> int:
     return 16 // dtype.itemsize
 
 
+def like(x: Array) -> Array:
+    return jnp.zeros_like(x, jnp.uint8, (*x.shape[:-1], x.shape[-1] // bits(x.dtype)))
+
+
 def pack(z: Array, dtype: Any) -> Array:
     """Marks the positive elements, for an array of `dtype`."""
     marks = (z > 0).reshape(*z.shape[:-1], z.shape[-1] // bits(dtype), bits(dtype))

@@ -165,7 +165,7 @@ def _is_tall_product(result: str, spec: ConvSpec, a: Arrays) -> bool:
 def _tall_product(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Array:
     w = a.w.reshape(spec.inputs, spec.outputs)
     x, w = (a.x, w.T) if result == "y" else (a.y, w)
-    if not (spec.axes and "residual" in a and x.shape[-1] <= 128 and a.residual.size > 2**22):
+    if not (spec.axes and "residual" in a and x.shape[-1] <= 256 and a.residual.size > 2**22):
         site.yield_to_next("it is the faster only for a large, shallow product with a residual")
     site.notes.append("a 1x1 convolution that is bound by memory")
     operands = Arrays(x=x, w=w, bias=a.bias, residual=a.residual)

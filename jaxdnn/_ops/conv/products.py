@@ -72,6 +72,7 @@ class OnTensorCores(Plain):
     """Sums run over all shards."""
 
     site: Site
+    keeps_dz: bool = True  # Without it, `cross` returns dy in place of dz.
 
     def count(self, x: Array) -> int:
         return super().count(x) * self.site.shards.count
@@ -105,7 +106,9 @@ class OnTensorCores(Plain):
 
     def cross(self, x: Array, dy: Array, mask: Array | None) -> tuple[Array, Array, Array]:
         operands = Arrays(x=_matrix(x), dy=_matrix(dy), mask=_matrix(mask))
-        out = self._cross(operands, dy, dz=None if mask is None else operands.dy)
+        out = self._cross(
+            operands, dy, dz=operands.dy if mask is not None and self.keeps_dz else None
+        )
         product = self.site.shards.sum(out["product"])
         return product[:-1], product[-1], out.get("dz", dy).reshape(dy.shape)
 

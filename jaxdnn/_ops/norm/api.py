@@ -13,7 +13,7 @@ from jaxdnn._core.derivatives import Backward, differentiate_also
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._ops import activation as activations
 from jaxdnn._ops.activation import Activation, ActivationLike
-from jaxdnn._ops.arguments import Checker, broadcast_beside, wide_type
+from jaxdnn._ops.arguments import Checker, broadcast_beside, wide_type, widen
 from jaxdnn._ops.norm import cudnn, definition, natives
 from jaxdnn._ops.norm.definition import NormSpec, takes_mask
 
@@ -40,6 +40,7 @@ def _kernel(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> 
         {key: module.forward for key, module in modules.items()},
         batched=f"x residual where y mask {batched}",
         independent=independent,
+        outline=definition.outline,
     )
     backward = {key: module.backward for key, module in modules.items()}
     Backward(kernel, definition.backward, backward, saves=_saves)
@@ -49,7 +50,12 @@ def _kernel(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> 
 _TRAINING = _kernel("batch_norm", "", independent=False, with_cudnn=True)
 _FROZEN = _kernel("batch_norm", "", independent=True, with_cudnn=True)
 _GROUP = _kernel("group_norm", "scale bias mean var", independent=True, with_cudnn=False)
-differentiate_also(_TRAINING, "mean var", when=lambda spec: spec.tracked)
+differentiate_also(
+    _TRAINING,
+    "mean var",
+    lambda spec, a: definition.plain_statistics(spec, widen(a.x)),
+    when=lambda spec: spec.tracked,
+)
 
 
 def batch_norm(

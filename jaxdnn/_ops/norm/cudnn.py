@@ -11,6 +11,7 @@ from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._ops import bit_mask
 from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.arguments import widen
 from jaxdnn._ops.norm import definition
 from jaxdnn._ops.norm.definition import NormSpec
 from jaxdnn._ops.norm.natives import Columns, frozen_gradients
@@ -22,6 +23,8 @@ def _view(site: Site, spec: NormSpec, a: Arrays) -> tuple[Columns, dict[str, Any
     site.yield_to_next("it is slower than the kernels of jaxdnn and XLA")
     if not spec.frozen and (site.shards.names or spec.axis_name):
         raise Unsupported("it cannot pool statistics over devices or a named axis")
+    if a.x.dtype == jnp.float64:
+        raise Unsupported("it has no batch norm in float64")
     view = Columns(spec, a)
     ones = jnp.ones(view.statistic.shape, view.statistic.dtype)
     scale = ones if a.scale is None else view.small(a.scale)
@@ -35,17 +38,20 @@ def _saved(spec: NormSpec, view: Columns, a: Arrays) -> dict[str, Array]:
 def forward(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     view, operands = _view(site, spec, a)
     operands["bias"] = jnp.zeros_like(operands["scale"]) if a.bias is None else view.small(a.bias)
-    operands |= _saved(spec, view, a) if spec.frozen else {}
-    measured = {} if spec.frozen else dict(mean=view.statistic, rstd=view.statistic)
 
     def run(activation: Activation, residual: Array | None) -> dict[str, Array]:
+        if spec.frozen and (activation or residual is not None):
+            raise Unsupported("it fuses nothing into a frozen norm")
+        if spec.frozen:
+            x, stats = widen(operands["x"]), dict(mean=view.small(a.mean), var=view.small(a.var))
+            given = operands | stats | dict(x=x)
+            return site.run("cudnn_frozen_batch_norm", given, dict(y=x), eps=spec.eps)
         return site.run(
             "cudnn_batch_norm",
             operands | dict(residual=view.full(residual)),
-            dict(y=operands["x"]) | measured,
+            dict(y=operands["x"], mean=view.statistic, rstd=view.statistic),
             workspace=site.workspace(_WORKSPACE),
             eps=spec.eps,
-            measure=not spec.frozen,
             **activation.attributes,
         )
 

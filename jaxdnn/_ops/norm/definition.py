@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from jax import Array, lax
 from jaxdnn._core.call import Arrays
 from jaxdnn._ops import bit_mask
 from jaxdnn._ops.activation import Activation
-from jaxdnn._ops.arguments import widen
+from jaxdnn._ops.arguments import wide_type, widen
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def takes_mask(x: Array, axes: tuple[int, ...], activation: Activation, residual
     return activation.name == "relu" and residual is not None and whole_words
 
 
+@partial(jax.jit, static_argnames=("axes", "sampled"))  # So that equal layers share its trace.
 def moments(
     x: Array, axes: tuple[int, ...], where: Array | None = None, sampled: int | None = None
 ) -> tuple[Array, Array, Any]:
@@ -120,6 +122,22 @@ def undo_activation(spec: NormSpec, a: Arrays, z: Array) -> Array:
     if a.mask is not None:
         return jnp.where(bit_mask.unpack(a.mask, a.x), widen(a.dy), 0)
     return spec.activation.backward(z, widen(a.dy))
+
+
+def plain_statistics(spec: NormSpec, z: Array) -> Mapping[str, Array]:
+    """Those of batch norm, in the fewest steps."""
+    axes = tuple(a for a in range(-z.ndim, 0) if a not in spec.axes)
+    mean = lax.pmean(z.mean(axes), spec.axis_name)
+    var = lax.pmean(jnp.square(z - spec.spread(mean, z)).mean(axes), spec.axis_name)
+    return dict(mean=mean, var=var)
+
+
+def outline(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    batch = a.x.shape[: -spec.sample_ndim] if spec.groups else ()
+    shape = (*batch, *(a.x.shape[axis] for axis in spec.axes))
+    statistic = lax.pmean(jnp.zeros_like(a.x, wide_type(a.x.dtype), shape), spec.axis_name)
+    results = dict(y=a.x, mean=statistic, var=statistic)
+    return results | ({"mask": bit_mask.like(a.x)} if spec.masked else {})
 
 
 def forward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:

@@ -23,7 +23,7 @@ from jaxdnn._core.site import Site
 from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.arguments import widen
 from jaxdnn._ops.conv.products import OnTensorCores, Plain
-from jaxdnn._ops.norm.definition import NormSpec, merge_moments
+from jaxdnn._ops.norm.definition import NormSpec, merge_moments, outline, plain_statistics
 
 # Those whose slope a bit can hold, since the activation's input is never formed.
 ACTIVATIONS = ("none", "relu", "clipped_relu")
@@ -91,12 +91,17 @@ def _rounded(values: Array, dtype: Any) -> Array:
 def _on_tensor_cores(site: Site, a: Arrays) -> OnTensorCores:
     if a.x.dtype != jnp.bfloat16:
         raise Unsupported("it takes bfloat16")
-    return OnTensorCores(site)
+    return OnTensorCores(site, keeps_dz=site.wants("dx") or site.wants("dresidual"))
 
 
 def _native(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     site.notes.append("the statistics follow from the narrow input's covariance")
     return _forward(_on_tensor_cores(site, a), spec, a, site.wants("mask"))
+
+
+def _outline(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    y = jnp.zeros_like(a.x, shape=(*a.x.shape[:-1], a.w.shape[1]))
+    return {**outline(spec, Arrays(x=y)), "centre": widen(a.w[:, 0]), "spread": widen(a.w)}
 
 
 def _saves(spec: NormSpec, operands: Any) -> str:
@@ -109,6 +114,7 @@ FOLDED = Kernel(
     {("cuda", "native"): _native},
     batched="x residual y mask",
     independent=False,
+    outline=_outline,
 )
 Backward(
     FOLDED,
@@ -116,4 +122,9 @@ Backward(
     {("cuda", "native"): lambda site, spec, a: _backward(_on_tensor_cores(site, a), spec, a)},
     saves=_saves,
 )
-differentiate_also(FOLDED, "mean var", when=lambda spec: spec.tracked)
+differentiate_also(
+    FOLDED,
+    "mean var",
+    lambda spec, a: plain_statistics(spec, _matmul(widen(a.x), widen(a.w))),
+    when=lambda spec: spec.tracked,
+)

@@ -52,11 +52,14 @@ def _cudnn(site: Site, spec: ResponseSpec, a: Arrays) -> Mapping[str, Array]:
     at = 0 if spec.axis == -1 else a.x.ndim + spec.axis
     moved = jnp.moveaxis(a.x, spec.axis, at).shape
     shape = (math.prod(moved[:at]), moved[at], math.prod(moved[at + 1 :]))
-    operands = {name: jnp.moveaxis(v, spec.axis, at).reshape(shape) for name, v in a.items()}
+    dtype = jnp.float32 if a.x.dtype == jnp.bfloat16 else a.x.dtype  # cuDNN lacks that one.
+    operands = {
+        k: jnp.moveaxis(v, spec.axis, at).reshape(shape).astype(dtype) for k, v in a.items()
+    }
     target, result = ("cudnn_lrn", "y") if a.dy is None else ("cudnn_lrn_grad", "dx")
     options = dict(size=spec.size, alpha=spec.alpha, beta=spec.beta, k=spec.k)
     out = site.run(target, operands, {result: operands["x"]}, **options)  # type: ignore[arg-type]
-    return {result: jnp.moveaxis(out[result].reshape(moved), at, spec.axis)}
+    return {result: jnp.moveaxis(out[result].reshape(moved), at, spec.axis).astype(a.x.dtype)}
 
 
 _NATIVES = {("cuda", "cudnn"): _cudnn}

@@ -66,7 +66,7 @@ def adam_update(
     parameters and the state are donated.
 
     Args:
-        grads: Shaped like `params`. Where it has `None`, a parameter and its state stay as they are.
+        grads: Shaped like `params`. Where it is `None`, a parameter and its state do not change.
         learning_rate, weight_decay: Scalars, or pytrees of them shaped like `params`.
         b1, b2, eps: Scalars. All scalars may be traced.
     """

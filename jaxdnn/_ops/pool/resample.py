@@ -51,7 +51,7 @@ def _along(x: Array, axis: int, table: Taps) -> Array:
     return sum(terms[1:], terms[0])
 
 
-def _definition(result: str, spec: ResampleSpec, a: Arrays) -> Mapping[str, Array]:
+def definition(result: str, spec: ResampleSpec, a: Arrays) -> Mapping[str, Array]:
     (source,) = a.values()
     value = widen(source)
     for axis, recipe in enumerate(spec.maps, source.ndim - 1 - len(spec.maps)):
@@ -59,17 +59,48 @@ def _definition(result: str, spec: ResampleSpec, a: Arrays) -> Mapping[str, Arra
     return {result: value.astype(source.dtype)}
 
 
-def _launch(site: Site, x: Array, tables: list[Taps], axes: int, dtype: Any) -> Array:
-    """Maps `(batch, d, h, w, channels)` by three tables: h's alone, w's too, or all."""
-    operands: dict[str, Any] = dict(x=x)
+def _launch(
+    site: Site,
+    x: Array,
+    tables: list[Taps],
+    axes: int,
+    dtype: Any,
+    skip: Array | None = None,
+    channels: range | None = None,
+) -> Array:
+    """Maps `(batch, d, h, w, channels)` by three tables: h's alone, w's too, or all.
+
+    `channels` are those that are mapped: of the result if `skip` has the rest, and otherwise of x.
+    """
+    operands: dict[str, Any] = dict(x=x, skip=skip)
+    channels = channels or range(x.shape[-1])
     for name, table, size in zip("dhw", tables, x.shape[1:]):
         starts, weights = in_blocks(table, _ROWS if name == "h" else 1, size)
         operands[f"starts_{name}"] = jnp.asarray(starts, jnp.int32)
         operands[f"weights_{name}"] = jnp.asarray(weights, wide_type(x.dtype))
-    shape = (len(x), *(len(table.starts) for table in tables), x.shape[-1])
+    shape = (
+        len(x),
+        *(len(table.starts) for table in tables),
+        len(channels) + (0 if skip is None else skip.shape[-1]),
+    )
     if max(*shape[1:], *x.shape[1:]) >= 2**28:
         raise Unsupported("an axis must be shorter than 2**28")
-    return site.run("resample", operands, dict(y=like(shape, dtype)), axes=axes)["y"]
+    return site.run(
+        "resample", operands, dict(y=like(shape, dtype)), axes=axes, first_channel=channels.start
+    )["y"]
+
+
+def launch_whole(
+    site: Site,
+    x: Array,
+    tables: list[Taps],
+    skip: Array | None = None,
+    channels: range | None = None,
+) -> Array:
+    """Maps two or three axes at once."""
+    skip = None if skip is None else as_5d(skip)
+    y = _launch(site, as_5d(x), [_SAME, *tables][-3:], len(tables), x.dtype, skip, channels)
+    return y.reshape(y.shape[:1] + y.shape[1 - x.ndim :])
 
 
 def _launch_along(site: Site, x: Array, axis: int, table: Taps, dtype: Any) -> Array:
@@ -92,8 +123,7 @@ def _native(result: str, site: Site, spec: ResampleSpec, a: Arrays) -> Mapping[s
         y = _launch_along(site, x, first, tables[first - 1], wide)
         y = _launch_along(site, y, second, tables[second - 1], x.dtype)
     else:
-        y = _launch(site, as_5d(x), [_SAME, *tables][-3:], len(tables), x.dtype)
-        y = y.reshape(y.shape[:1] + y.shape[1 - x.ndim :])
+        y = launch_whole(site, x, tables)
     return {result: y}
 
 
@@ -102,7 +132,7 @@ class Resampler:
         kernels = {
             result: Kernel(
                 name + suffix,
-                partial(_definition, result),
+                partial(definition, result),
                 {
                     ("cuda", "native"): partial(_native, result),
                     ("cuda", "cudnn"): partial(cudnn.average, result),

@@ -114,7 +114,7 @@ class _Normalise(Function):
     def gradient(self, k: Kernels, index: int, dy: Array, *operands: Array) -> Array:
         x, norms = operands[0], self._norms(operands[0])
         inverse = k.reduce(norms, x, finish="inverse norm", eps=self.eps)
-        unclamped = inverse < (1 / jnp.asarray(self.eps, inverse.dtype))
+        unclamped = inverse < (1 / self.eps if self.eps else math.inf)
         along = jnp.where(unclamped, k.reduce(norms, x, dy) * inverse * inverse, 0)
         return k.map(x, k.map(wide_like(x.shape, x), x, -along, dy), inverse)
 

@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+namespace jaxdnn::cuda {
+
+constexpr int kPanelColumns = 64;
+
+// Describes a matrix of 16-bit elements to Hopper's copy engine, which then moves `box_rows` rows
+// of a panel (hopper.cuh) at a time, and reads zeros beyond the edges. Null gives an unusable map.
+CUtensorMap MapMatrix(const void* data, int64_t rows, int64_t columns, int box_rows);
+
+}  // namespace jaxdnn::cuda
