@@ -50,7 +50,7 @@ def trace(runs: Sequence[Callable[[], Any]], repeats: int) -> list[Kernels]:
 
 def sample(flat: Any) -> Any:
     """Enough of a result to check it by."""
-    return flat[:: len(flat) // 50_000 | 1]
+    return flat[:: flat.shape[0] // 50_000 | 1]
 
 
 def median(kernels: Kernels, repeats: int) -> float:

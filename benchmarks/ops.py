@@ -53,16 +53,15 @@ class InJax:
             self.steps[name] = partial(peers_jax.both_ways(f).lower(*args).compile(), *args)
             if name == "jaxdnn":
                 self.seconds = time.perf_counter() - start
+        sample = lambda results: [device_time.sample(r.ravel()).astype("float32") for r in results]
+        self.sample = jax.jit(sample).lower(args).compile()
 
     def first_results(self) -> dict[str, list[np.ndarray]]:
         """jaxdnn tunes in its first run, which so counts as compile time."""
         start = time.perf_counter()
         self.steps["jaxdnn"]()[0].block_until_ready()
         self.seconds += time.perf_counter() - start
-        return {
-            name: [device_time.sample(np.asarray(r).ravel()).astype(np.float32) for r in step()]
-            for name, step in self.steps.items()
-        }
+        return {name: [*map(np.asarray, self.sample(step()))] for name, step in self.steps.items()}
 
 
 def _in_torch(function: str, *args: Any) -> Any:

@@ -39,7 +39,7 @@ _TRAINING = [
     Case("mobilenetv2", 256),
     Case("unet_bn", 32, 256),
     Case("unet_gn", 32, 256),
-    Case("equinox_resnet18", 256),
+    Case("equinox_resnet18", 256, variants=("plain", "accelerate", "float32")),
 ]
 GPU_CASES = [
     *_TRAINING,
@@ -75,7 +75,8 @@ class Step:
         images = images.astype("float32" if variant == "float32" else case.dtype)
         shape = (case.batch, case.size, case.size) if "unet" in case.network else case.batch
         self.data = images, jax.device_put(rng.integers(0, 16, shape))
-        self.state = jax.device_put((variables, jax.tree.map(np.zeros_like, variables["params"])))
+        self.start = jax.device_get((variables, jax.tree.map(np.zeros_like, variables["params"])))
+        self.state = jax.device_put(self.start)
 
         if case.training:
             step = jax.jit(lambda *args: _train(apply, *args), donate_argnums=0)
@@ -120,6 +121,22 @@ class Step:
             result.block_until_ready()
             times.append((time.perf_counter() - start) / steps)
         return times
+
+    def learn(self, steps: int) -> np.ndarray:
+        """The losses of training on handwritten digits, from the first variables."""
+        import jax
+        from sklearn.datasets import load_digits
+
+        digits, rng, like = load_digits(), np.random.default_rng(2), self.data[0]
+        images = np.float32(digits.images[..., None] / 8 - 1)
+        enlarge = jax.jit(lambda x: jax.image.resize(x, like.shape, "linear").astype(like.dtype))
+        state, losses = jax.device_put(self.start), []
+        for batch in rng.integers(0, len(images), (steps, len(like))):
+            state, loss = self.programs[0](
+                state, enlarge(images[batch]), jax.device_put(digits.target[batch])
+            )
+            losses.append(loss)
+        return np.array(jax.device_get(losses))
 
     def profile(self) -> str:
         import device_time
@@ -177,6 +194,12 @@ def report(case: Case, workers: dict[str, Any], steps: int, profile: bool) -> No
             f"{first['compile']:11.1f}{first['loss']:9.4f}{error:8.4f}",
             flush=True,
         )
+    if case.network == "resnet50" and "float32" in workers:
+        curves = {name: worker.apply(_call, ["learn", 300]) for name, worker in workers.items()}
+        for name, curve in curves.items():
+            gap = np.abs(curve - next(iter(curves.values()))).mean()
+            losses = " ".join(f"{mean:.3f}" for mean in curve.reshape(6, -1).mean(1))
+            print(f"{name:12}loss by 50 steps: {losses}; mean gap to the first: {gap:.4f}")
     for name in timed if profile else ():
         print(f"{name}, us (launches): {workers[name].apply(_call, ['profile'])}", flush=True)
 

@@ -109,6 +109,7 @@ RECOGNISED = {
         lambda x: pool(pool(x, padding="SAME"), lax.add, "SAME") / 4,
         {"max_pool": 1, "avg_pool": 1},
     ),
+    "pool beside a skip": (lambda x: (pool(x), jnp.sin(x)), {"max_pool": 1}),
     "window sum": (lambda x: pool(x, lax.add), {"avg_pool": 1}),
     "resizes": (
         lambda x: resized(resized(resized(x, 4, "linear"), 8, "nearest"), 11, "cubic"),

@@ -50,13 +50,24 @@ struct Rolls {
   int rows_ahead;  // Of the prefetch.
 };
 
+// Blocks that split a sector between them would each write a part of it, which is slow.
+int64_t SlabOfWholeSectors(int64_t vectors, int64_t sector) {
+  auto busy = [&](int64_t slab) {
+    return 1.0 * vectors * (kThreads / slab) / CeilDiv(vectors, slab);
+  };
+  int64_t best = Min<int64_t>(vectors, 32);
+  for (int64_t slab = best / sector * sector; slab >= 3 * sector; slab -= sector) {
+    if (busy(slab) > busy(best)) best = slab;
+  }
+  return best;
+}
+
 template <int kSide>
-Rolls PlanRolls(const ConvProblem& p, bool transposed) {
+Rolls PlanRolls(const ConvProblem& p, bool transposed, bool writes) {
   Rolls rolls = {{p.window.h, transposed}, {p.window.w, transposed}};
-  const int64_t vectors = p.inputs / kChannels<kSide>, sector = 32 / kChannels<kSide> / 2;
-  // Blocks that split a sector between them would each write a part of it, which is slow.
+  const int64_t vectors = p.inputs / kChannels<kSide>;
   const int64_t slab =
-      vectors <= 42 ? vectors : sector * PartSize(CeilDiv(vectors, sector), 32 / sector);
+      writes ? SlabOfWholeSectors(vectors, 16 / kChannels<kSide>) : PartSize(vectors, 32);
   const int64_t slabs = CeilDiv(vectors, slab), lanes = kThreads / slab;
   const int64_t resident = CurrentDevice().multiprocessors * kBlocksPerMultiprocessor<kSide>;
   rolls.across.Cut(kColumns);
@@ -66,15 +77,17 @@ Rolls PlanRolls(const ConvProblem& p, bool transposed) {
   int64_t least = INT64_MAX, best = 1;
   for (int cuts = 1; cuts <= Min(rows, 32); ++cuts) {
     rolls.down.Cut(CeilDiv(rows, cuts));
-    const int64_t waves = CeilDiv(slabs * CeilDiv(count(), lanes), resident);
-    if (const int64_t cost = waves * (rolls.down.length + kSide + 3); cost < least) {
+    const int64_t blocks = slabs * CeilDiv(count(), lanes);
+    const int64_t turns =
+        writes ? Max(blocks + resident * 3 / 4, resident) : CeilDiv(blocks, resident);
+    if (const int64_t cost = turns * (rolls.down.length + kSide + 3); cost < least) {
       least = cost, best = rolls.down.length;
     }
   }
   rolls.down.Cut(best);
   Require(count() * slabs < kLongestAxis, "the problem is too large");
   rolls.slab = Divisor(slab), rolls.lanes = lanes, rolls.count = count(), rolls.channels = p.inputs;
-  rolls.rows_ahead = kSide == 3 ? 2 : 5;
+  rolls.rows_ahead = kSide == 3 && writes ? 2 : 5;
   rolls.grid = {dim3(slabs * CeilDiv(count(), lanes)), kThreads};
   return rolls;
 }
@@ -303,7 +316,7 @@ bool Dispatch(const Call& call, const ConvProblem& p, F f) {
 bool TryRolling(const Call& call, const ConvProblem& p, bool transposed) {
   return Dispatch(call, p, [&](auto tag, auto side) {
     constexpr int kSide = decltype(side)::value;
-    const Rolls rolls = PlanRolls<kSide>(p, transposed);
+    const Rolls rolls = PlanRolls<kSide>(p, transposed, true);
     Launch(call, DepthwiseRollingKernel<typename decltype(tag)::Type, kSide>, rolls.grid, p, rolls,
            transposed);
   });
@@ -313,12 +326,11 @@ int TryRollingDw(const Call& call, const ConvProblem& p) {
   int partials = 0;
   Dispatch(call, p, [&](auto tag, auto side) {
     constexpr int kSide = decltype(side)::value;
-    Rolls rolls = PlanRolls<kSide>(p, false);
+    Rolls rolls = PlanRolls<kSide>(p, false, false);
     const int64_t blocks = CeilDiv(rolls.count, rolls.lanes), slabs = rolls.grid.blocks.x / blocks;
     const int64_t room = call.workspace_bytes / (kSide * kSide * p.inputs * sizeof(float));
     Require(room > 0, "the workspace is too small");
     partials = PartSize(blocks, room);
-    if (kSide == 3) rolls.rows_ahead = kLongestAxis;  // Its two streams keep memory busy.
     rolls.grid.blocks = slabs * partials;
     rolls.grid.shared_bytes = kSide * kSide * kThreads * kChannels<kSide> * sizeof(float);
     Launch(call, DepthwiseRollingDwKernel<typename decltype(tag)::Type, kSide>, rolls.grid, p,

@@ -65,23 +65,9 @@ __global__ void __launch_bounds__(kThreads)
   if (!indexer.Locate(n, point)) return;
   const int c = point[0] * V, ow = kAxes > 1 ? point[1] : 0, block = point[Min(kAxes, 2)];
   const int od = kAxes > 2 ? point[kAxes] : 0;
-  const int64_t out_pitch = kAxes > 1 ? int64_t{p.w.out} * p.y_channels : p.y_channels;
-  const int64_t out_row = (kAxes > 2 ? n * p.d.out + od : n) * p.h.out + block * kRows;
-  Out* result = y + out_row * out_pitch + int64_t{ow} * p.y_channels + c;
-  if (kAxes > 1 && unsigned(c - p.y_first) >= p.channels) {
-    const int width = p.y_channels - p.channels, own = c < p.y_first ? c : c - p.channels;
-    const Out* skip = static_cast<const Out*>(p.skip) + (out_row * p.w.out + ow) * width + own;
-    Pack<Out, V> packs[kRows];
-    Each<kRows>([&](int r) {
-      if (block * kRows + r < p.h.out) packs[r] = *Packs<V>(skip + int64_t{r} * p.w.out * width);
-    });
-    return Each<kRows>([&](int r) {
-      if (block * kRows + r < p.h.out) Store(result + r * out_pitch, packs[r]);
-    });
-  }
   const int64_t plane = kAxes > 2 ? n * p.d.in + p.d.Start(od) : n;
   const int64_t pitch = kAxes > 1 ? int64_t{p.w.in} * p.x_channels : p.x_channels;
-  const In* corner = x + (plane * p.h.in + p.h.Start(block)) * pitch + (c - p.y_first + p.x_first) +
+  const In* corner = x + (plane * p.h.in + p.h.Start(block)) * pitch + p.x_first + c +
                      (kAxes > 1 ? int64_t{p.w.Start(ow)} * p.x_channels : 0);
   const A* row_weights = p.h.weights + int64_t{block} * p.h.taps * kRows;
 
@@ -149,9 +135,24 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
 
-  Each<kRows>([&](int r) {
-    if (block * kRows + r < p.h.out) Store(result + r * out_pitch, sums[r]);
-  });
+  const int64_t out_pitch = kAxes > 1 ? int64_t{p.w.out} * p.y_channels : p.y_channels;
+  const int64_t out_row = (kAxes > 2 ? n * p.d.out + od : n) * p.h.out + block * kRows;
+  Out* pixel = y + out_row * out_pitch + int64_t{ow} * p.y_channels;
+  auto each_row = [&](auto f) {
+    Each<kRows>([&](int r) {
+      if (block * kRows + r < p.h.out) f(r);
+    });
+  };
+  each_row([&](int r) { Store(pixel + r * out_pitch + p.y_first + c, sums[r]); });
+  const int width = kAxes > 1 ? p.y_channels - p.channels : 0;
+#pragma unroll 1
+  for (int own = c; own < width; own += p.channels) {
+    const Out* skip = static_cast<const Out*>(p.skip) + (out_row * p.w.out + ow) * width + own;
+    Pack<Out, V> packs[kRows];
+    each_row([&](int r) { packs[r] = *Packs<V>(skip + int64_t{r} * p.w.out * width); });
+    const int channel = own < p.y_first ? own : own + p.channels;
+    each_row([&](int r) { Store(pixel + r * out_pitch + channel, packs[r]); });
+  }
 }
 
 }  // namespace
@@ -185,17 +186,18 @@ void Resample(const Call& call) {
                           static_cast<int>(channels),
                           joins ? call.Data<void>("skip", y.type, skip_shape) : nullptr};
     // Where threads have many rows to read, they keep memory busy by themselves.
-    const int64_t ahead = x.size() <= y.size() ? call.groups * x.bytes() : 0;
+    const Buffer& read = joins ? call.Get("skip") : x;
+    const int64_t ahead = read.size() <= y.size() ? call.groups * read.bytes() : 0;
     auto launch = [&](auto in, auto out, auto axes, auto taps) {
       using In = typename decltype(in)::Type;
       using Out = typename decltype(out)::Type;
       constexpr int kAxes = decltype(axes)::value;
-      std::array<int64_t, kAxes + 1> sizes = {p.y_channels / V, p.w.out};
+      std::array<int64_t, kAxes + 1> sizes = {channels / V, p.w.out};
       sizes[kAxes] = p.d.out, sizes[Min(kAxes, 2)] = CeilDiv(p.h.out, kRows);
       const Indexer<kAxes + 1> indexer(call.groups * x.shape[0], sizes);
       Launch(call, ResampleKernel<In, Out, V, kAxes, decltype(taps)::value>, indexer.grid(kThreads),
              p, indexer, static_cast<const In*>(x.data), static_cast<Out*>(y.data),
-             Lookahead(x.data, ahead, indexer.grid(kThreads)));
+             Lookahead(read.data, ahead, indexer.grid(kThreads)));
     };
     Require(axes == 3 || (Max(p.d.in, p.d.out) == 1 && (axes == 2 || Max(p.w.in, p.w.out) == 1)),
             "an axis that is left as it is must have one position");

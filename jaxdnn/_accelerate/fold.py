@@ -9,6 +9,7 @@ from jaxdnn._accelerate.fuse import Producer
 from jaxdnn._accelerate.graph import Graph, Node, part, require
 from jaxdnn._accelerate.rewriting import Match, Pass
 from jaxdnn._core.call import Call
+from jaxdnn._core.kernel import KERNELS
 from jaxdnn._ops.conv import patches
 from jaxdnn._ops.conv.kernels import CONV
 from jaxdnn._ops.conv.products import VECTOR
@@ -98,4 +99,12 @@ def _join(root: Node, graph: Graph) -> Match:
     return Match(Node("joined", [*resized.args, skip], run=run))
 
 
-FOLD = Pass([_fold, _join])
+def _pool_beside_a_skip(root: Node, graph: Graph) -> Match:
+    """A max pool's gradient, and its sum with that of its input's other readers."""
+    require(root.op == "jaxdnn_max_pool" and len(graph.readers[root.args[0]]) > 1)
+    kernel, call = KERNELS[root.eqn.primitive], root.params["call"]
+    spec = replace(call.spec, shares_input=True)
+    return Match(Node("marked", root.args, run=lambda x: kernel.bind(call, dict(x=x), spec=spec).y))
+
+
+FOLD = Pass([_fold, _join, _pool_beside_a_skip])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdnn._core.call import Arrays
@@ -17,14 +18,11 @@ from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.arguments import like, wide_type, widen
 
 VECTOR = 8  # The kernels take rows of a multiple of this many elements.
+_TILE = 128
 
 
 def _row_axes(x: Array) -> tuple[int, ...]:
     return tuple(range(x.ndim - 1))
-
-
-def _matrix(x: Array | None) -> Any:
-    return None if x is None else x.reshape(-1, x.shape[-1])
 
 
 def _outer(v: Array) -> Array:
@@ -67,37 +65,49 @@ class Plain:
         return results
 
 
+def _tiles(width: int, side: int) -> int:
+    return -(-width // side)
+
+
 @dataclass(frozen=True)
 class OnTensorCores(Plain):
-    """Sums run over all shards."""
+    """Sums run over all shards. Short rows go side by side, to fill the kernels' tiles."""
 
     site: Site
     keeps_dz: bool = True  # Without it, `cross` returns dy in place of dz.
+    mixes_rows: bool = False  # Whether a NaN in one row of x may reach its neighbours in `tall`.
 
     def count(self, x: Array) -> int:
         return super().count(x) * self.site.shards.count
 
-    def _cross(self, operands: Arrays, z: Array, **results: Any) -> dict[str, Array]:
-        product = like((operands.x.shape[-1] + 1, z.shape[-1]), jnp.float32)
-        size = 4 * math.prod(product.shape)
-        workspace = self.site.workspace(min(264 * size, 20 * 2**20), needed=size)
-        results["product"] = product
-        return self.site.run("cross_product", operands, results, workspace=workspace)
+    def _cross(self, a: Arrays, shift: Array | None = None) -> tuple[Any, Any, Array]:
+        z, rows = a.x if a.dy is None else a.dy, math.prod(a.x.shape[:-1])
+        height, width = a.x.shape[-1], z.shape[-1]
+        abreast = math.gcd(rows, 1 << max(_TILE // max(height, width), 1).bit_length() - 1)
+        operands = {name: v.reshape(rows // abreast, -1) for name, v in a.items() if v is not None}
+        product = like((abreast * height + 1, abreast * width), jnp.float32)
+        out = self.site.run(
+            "cross_product",
+            operands | dict(shift=None if shift is None else jnp.tile(shift, abreast)),
+            dict(
+                product=product, dz=operands["dy"] if "mask" in operands and self.keeps_dz else None
+            ),
+            workspace=self.site.workspace(
+                min(264 * 4 * product.size, 20 * 2**20), 4 * product.size
+            ),
+        )
+        strips = jnp.split(out["product"], abreast, 1)
+        blocks = (strip[i * height : (i + 1) * height] for i, strip in enumerate(strips))
+        return sum(blocks), sum(strip[-1] for strip in strips), out.get("dz", z).reshape(z.shape)
 
     def moments(self, x: Array) -> tuple[Array, Array]:
-        x, shards = _matrix(x), self.site.shards
+        x, shards = x.reshape(-1, x.shape[-1]), self.site.shards
         # Where three rows nearly agree, the mean may dwarf the spread. Subtracting one is exact.
         first, *others = (x[len(x) * share // 1024] for share in (197, 541, 887))
         near = [abs(widen(row) - widen(first)) <= abs(widen(first)) / 4 for row in others]
         shift = jnp.where(near[0] & near[1], first, 0)
-        # Short rows go side by side, to fill the kernel's tile.
-        rows, width = x.shape
-        abreast = math.gcd(rows, 1 << max(128 // width, 1).bit_length() - 1)
-        x = x.reshape(-1, abreast * width)
-        sums = self._cross(Arrays(x=x, shift=jnp.tile(shift, abreast)), x)["product"]
-        blocks = [slice(i * width, (i + 1) * width) for i in range(abreast)]
-        gap, gram = sum(sums[-1, b] for b in blocks) / rows, sum(sums[b, b] for b in blocks) / rows
-        mean, covariance = widen(shift) + gap, gram - _outer(jnp.asarray(gap))
+        gram, gap = (total / len(x) for total in self._cross(Arrays(x=x), shift)[:2])
+        mean, covariance = widen(shift) + gap, gram - _outer(gap)
         if not shards.names:
             return mean, covariance
         whole = shards.sum(mean) / shards.count
@@ -105,22 +115,34 @@ class OnTensorCores(Plain):
         return whole, shards.sum(covariance + _outer(mean - whole)) / shards.count
 
     def cross(self, x: Array, dy: Array, mask: Array | None) -> tuple[Array, Array, Array]:
-        operands = Arrays(x=_matrix(x), dy=_matrix(dy), mask=_matrix(mask))
-        out = self._cross(
-            operands, dy, dz=operands.dy if mask is not None and self.keeps_dz else None
-        )
-        product = self.site.shards.sum(out["product"])
-        return product[:-1], product[-1], out.get("dz", dy).reshape(dy.shape)
+        product, sums, dz = self._cross(Arrays(x=x, dy=dy, mask=mask))
+        return self.site.shards.sum(product), self.site.shards.sum(sums), dz
 
     def tall(self, a: Arrays, activation: Activation, masked: bool = False) -> dict[str, Array]:
         rows, columns = math.prod(a.x.shape[:-1]), len(a.w)
-        out = self.site.run(
-            "tall_product",
-            a | {name: _matrix(a.get(name)) for name in ("x", "extra", "residual")},
-            dict(
-                y=like((rows, columns), a.x.dtype),
-                mask=like((rows, columns // VECTOR), jnp.uint8) if masked else None,
-            ),
-            **activation.attributes,
+        depths = [a.x.shape[-1], *([] if a.extra is None else [a.extra.shape[-1]] * 2)]
+
+        def cost(n: int) -> float:
+            """A tile's epilogue takes as long as three steps of its depth."""
+            steps = sum(_tiles(n * depth, _TILE // 2) for depth in depths)
+            return (
+                _tiles(n * columns, _TILE) * (steps + 3) / n if n == 1 or steps <= 8 else math.inf
+            )
+
+        abreast = min(
+            (n for n in (1, 2, 4) if n == 1 or (self.mixes_rows and rows % n == 0)), key=cost
         )
+        identity, parts = (
+            jnp.eye(abreast, dtype=a.w.dtype),
+            jnp.split(a.w, np.cumsum(depths[:-1]), 1),
+        )
+        operands = dict(w=jnp.concatenate([jnp.kron(identity, part) for part in parts], 1))
+        for name, v in a.items():
+            if name != "w" and v is not None:
+                operands[name] = (
+                    jnp.tile(v, abreast) if v.ndim == 1 else v.reshape(rows // abreast, -1)
+                )
+        y = like((rows // abreast, abreast * columns), a.x.dtype)
+        mask = like((y.shape[0], y.shape[1] // VECTOR), jnp.uint8) if masked else None
+        out = self.site.run("tall_product", operands, dict(y=y, mask=mask), **activation.attributes)
         return {name: value.reshape(*a.x.shape[:-1], -1) for name, value in out.items()}

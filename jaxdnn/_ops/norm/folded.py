@@ -91,7 +91,8 @@ def _rounded(values: Array, dtype: Any) -> Array:
 def _on_tensor_cores(site: Site, a: Arrays) -> OnTensorCores:
     if a.x.dtype != jnp.bfloat16:
         raise Unsupported("it takes bfloat16")
-    return OnTensorCores(site, keeps_dz=site.wants("dx") or site.wants("dresidual"))
+    # A NaN reaches every row through the statistics anyway.
+    return OnTensorCores(site, site.wants("dx") or site.wants("dresidual"), mixes_rows=True)
 
 
 def _native(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:

@@ -33,6 +33,15 @@ class MaxPoolSpec:
     axes: Window
     by_tap: bool
     keeps_input: bool  # In place of the winners, as cuDNN's backward pass needs.
+    shares_input: bool = False  # Whether x has another reader, whose gradient is added to this one.
+
+    @property
+    def tiles(self) -> bool:
+        """Whether each input lies in exactly one window."""
+        return self.by_tap and all(
+            (a.stride, a.dilation, a.low, a.size) == (a.window, 1, 0, a.out * a.window)
+            for a in self.axes
+        )
 
 
 def _gather(axis: Axis, at: int, x: Array) -> Array:
@@ -100,6 +109,18 @@ def scatter_channels(update: Any, initial: Array, positions: Array, values: Arra
     return each(initial, positions, values)
 
 
+def _spread(spec: MaxPoolSpec, winner: Array, dy: Array) -> Array:
+    """The gradient of windows that tile x is element-wise."""
+    count, windows = len(spec.axes), [a.window for a in spec.axes]
+    tap_axes = range(-2 * count, 0, 2)
+    taps = np.arange(math.prod(windows), dtype=np.uint8).reshape(
+        [n for k in windows for n in (k, 1)]
+    )
+    won = jnp.expand_dims(winner, tap_axes) == lax.broadcast_to_rank(taps, dy.ndim + count)
+    dx = jnp.where(won, jnp.expand_dims(dy, tap_axes), 0)
+    return dx.reshape(*dy.shape[: -1 - count], *(a.size for a in spec.axes), dy.shape[-1])
+
+
 def _gradient_definition(spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
     batch, channels = a.dy.shape[: -1 - len(spec.axes)], a.dy.shape[-1]
     sizes = [axis.size for axis in spec.axes]
@@ -109,6 +130,8 @@ def _gradient_definition(spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
         if a.winner is None
         else a.winner
     )
+    if spec.tiles:
+        return dict(dx=_spread(spec, winner, a.dy))
     positions = _positions_of(spec, winner) if spec.by_tap else winner
     dy = widen(a.dy).reshape(flat)
     zeros = jnp.zeros_like(dy, shape=(*batch, math.prod(sizes), channels))
@@ -130,6 +153,8 @@ def _native(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
 
 
 def _native_gradient(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+    if spec.shares_input and spec.tiles and site.platform == "cuda":
+        site.yield_to_next("XLA fuses it into the sum of x's gradients")
     shape = (len(a.dy), *(axis.size for axis in windows.in_3d(spec.axes)), a.dy.shape[-1])
     winner = _native(site, spec, a)["winner"] if a.winner is None else a.winner
     operands = dict(y=as_5d(a.dy), winner=as_5d(winner))
