@@ -1,7 +1,7 @@
 """Single ops, forward plus backward, against their peers: `ops.py memory conv slow others sweep`.
 
 It prints device microseconds, the ratio to the fastest peer, the largest relative difference from
-a peer's results, and the seconds that jaxdnn took to compile and tune with an empty cache.
+each peer's results, and the seconds that jaxdnn took to compile and tune with an empty cache.
 """
 
 import argparse
@@ -64,6 +64,10 @@ class InJax:
         return {name: [*map(np.asarray, self.sample(step()))] for name, step in self.steps.items()}
 
 
+def _difference(ours: list[np.ndarray], theirs: list[np.ndarray]) -> float:
+    return max(float(np.linalg.norm(a - b) / np.linalg.norm(b)) for a, b in zip(ours, theirs))
+
+
 def _in_torch(function: str, *args: Any) -> Any:
     import peers_torch
 
@@ -94,14 +98,11 @@ def run(cases: list[tuple[Case, list[str]]], threads: int, kernels: bool) -> Non
             job = ["measure", case, peer == "compiled"]
             times[peer], samples[peer] = owner[case.name].apply(_in_torch, job)
         ratio = min((times[peer] for peer in peers), default=np.nan) / times["jaxdnn"]
-        pairs = [pair for peer in peers for pair in zip(samples["jaxdnn"], samples[peer])]
-        difference = max(
-            (np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs), default=np.nan
-        )
+        differences = " ".join(f"{_difference(samples['jaxdnn'], samples[p]):.0e}" for p in peers)
         print(
             f"{case.name:32} {' '.join(f'{name} {us:.0f}' for name, us in times.items())}"
             f" | {ratio:.2f}x{f' MISSES {case.must:.2f}' * bool(ratio < case.must)}"
-            f" | differs {difference:.0e} | {each.seconds:.1f} s",
+            f" | differs {differences} | {each.seconds:.1f} s",
             flush=True,
         )
         for name, profile in profiles.items() if kernels or ratio < case.must else ():

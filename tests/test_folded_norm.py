@@ -1,5 +1,8 @@
 """The batch norm that `accelerate` folds into a widening 1x1 convolution."""
 
+import os
+import subprocess
+import sys
 from functools import partial
 
 import jax
@@ -114,6 +117,16 @@ def test_a_constant_input_gives_the_bias():
     y, _, var = jaxdnn.accelerate(layer)(jnp.full_like(x, 3), w, scale, bias, activation=None)
     assert_close(y, np.broadcast_to(bias, y.shape), 8e-3)
     assert not var.any()
+
+
+@pytest.mark.gpu
+def test_the_kernels_for_cards_before_hopper():
+    tests = ["-q", "-p", "no:cacheprovider", __file__, "-k", "its_error or dwarfs"]
+    environment = os.environ | {"JAXDNN_GENERAL_KERNELS": "1"}
+    done = subprocess.run(
+        [sys.executable, "-Pm", "pytest", *tests], env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout
 
 
 def smooth(x, w, scale, bias, **options):

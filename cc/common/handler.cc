@@ -1,5 +1,8 @@
 #include "common/handler.h"
 
+#include <mutex>
+#include <set>
+
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxdnn {
@@ -89,6 +92,19 @@ ffi::Error Run(Stage stage, Call call, ffi::RemainingArgs args, ffi::RemainingRe
   }
 }
 
+// XLA initializes every call before every run, and reading it in full would cost a small network a
+// third of its time. Skipping is safe, since the execute stage prepares whatever is missing.
+bool IsPrepared(const ffi::Dictionary& attributes, void* stream) {
+  constexpr size_t kMostRemembered = 1 << 14;
+  static std::mutex mutex;
+  static auto& seen = *new std::set<std::pair<int64_t, void*>>;
+  auto digest = attributes.get<ffi::Span<const int64_t>>("digest");
+  if (digest.has_error() || digest->size() != 1) return false;
+  std::lock_guard lock(mutex);
+  if (seen.size() == kMostRemembered) seen.clear();
+  return !seen.emplace((*digest)[0], stream).second;
+}
+
 template <ffi::ExecutionStage kStage = ffi::ExecutionStage::kExecute>
 auto Everything() {
   return ffi::Ffi::Bind<kStage>().RemainingArgs().RemainingRets().Attrs();
@@ -121,6 +137,7 @@ std::shared_ptr<ffi::Ffi> MakeHandler(Stage stage, Role role) {
       .Ctx<ffi::ScratchAllocator>()
       .To([=](Args args, Rets rets, ffi::Dictionary attributes, void* stream,
               ffi::ScratchAllocator scratch) {
+        if (IsPrepared(attributes, stream)) return ffi::Error::Success();
         Call call;
         call.stream = stream;
         // XLA refuses to promise more alignment than this.

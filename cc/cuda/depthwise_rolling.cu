@@ -177,7 +177,8 @@ struct Roll {
   }
 };
 
-template <typename T, int kSide>
+// kBare promises that there is no residual and no activation.
+template <typename T, int kSide, bool kBare>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kSide>)
     DepthwiseRollingKernel(const __grid_constant__ ConvProblem p,
                            const __grid_constant__ Rolls rolls, bool transposed) {
@@ -194,6 +195,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kSide>)
   const T* weight = static_cast<const T*>(p.w) + place.channel +
                     (transposed ? (kSide * kSide - 1) * rolls.channels : 0);
   Each<kSide * kSide>([&](int k) { Load(weight + int64_t{tap_step} * k, weights[k]); });
+#ifdef __CUDA_ARCH__
+  // Or the compiler keeps them packed, and converts them again for each row.
+  Each<(kBare ? kSide * kSide * V : 0)>([&](int i) {
+    asm volatile("" : "+f"(weights[i / V][i % V]));
+  });
+#endif
   LoadOr<float>(static_cast<const float*>(p.bias), place.channel, 0, bias);
 
   int64_t at =
@@ -201,7 +208,9 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kSide>)
       place.channel;
   const int64_t pitch = int64_t{across.results} * rolls.channels * down.dilation;
   const int step = across.dilation * rolls.channels;
-  T* result = static_cast<T*>(transposed ? p.x : p.y);
+  T* result = static_cast<T*>(transposed ? p.x : p.y) + at;
+  const int columns =
+      across.by_dilation.Divide(Max(across.results - roll.left, 0) + across.dilation - 1);
 
   // sums[k] lacks k more rows. Each row moves every sum down by one as it adds to it.
   float sums[kSide][kColumns * V] = {};
@@ -221,23 +230,23 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kSide>)
     if (row < 0) continue;
     auto each_column = [&](auto f) {
       Each<kColumns>([&](int j) {
-        if (roll.left + j * across.dilation < across.results) f(j, at + int64_t{step} * j);
+        if (j < columns) f(j, int64_t{step} * j);
       });
     };
-    if (p.residual) {
+    if (!kBare && p.residual) {
       each_column([&](int j, int64_t offset) {
         float residual[V];
-        Load(static_cast<const T*>(p.residual) + offset, residual);
+        Load(static_cast<const T*>(p.residual) + at + offset, residual);
         Each<V>([&](int i) { sums[0][j * V + i] += residual[i]; });
       });
     }
-    p.activation.Apply(sums[0]);
+    if (!kBare) p.activation.Apply(sums[0]);
     each_column([&](int j, int64_t offset) {
       float values[V];
       Each<V>([&](int i) { values[i] = sums[0][j * V + i]; });
       Store(result + offset, values);
     });
-    at += pitch;
+    at += pitch, result += pitch;
   }
 }
 
@@ -317,8 +326,12 @@ bool TryRolling(const Call& call, const ConvProblem& p, bool transposed) {
   return Dispatch(call, p, [&](auto tag, auto side) {
     constexpr int kSide = decltype(side)::value;
     const Rolls rolls = PlanRolls<kSide>(p, transposed, true);
-    Launch(call, DepthwiseRollingKernel<typename decltype(tag)::Type, kSide>, rolls.grid, p, rolls,
-           transposed);
+    using T = typename decltype(tag)::Type;
+    const bool bare = !p.residual && p.activation.kind == Activation::kNone;
+    Launch(call,
+           bare ? DepthwiseRollingKernel<T, kSide, kSide == 3>
+                : DepthwiseRollingKernel<T, kSide, false>,
+           rolls.grid, p, rolls, transposed);
   });
 }
 

@@ -1,4 +1,4 @@
-// The broadcasting, padding and offset map of cc/common/strided.h. A thread has one vector.
+// The broadcasting, padding and offset map of cc/common/strided.h.
 
 #include "common/strided.h"
 #include "cuda/intrinsics.cuh"
@@ -9,6 +9,7 @@ namespace jaxdnn::cuda {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kRegularVectors = 2;  // For each thread.
 // A thread has too few loads to keep memory busy, so it asks L2 for what a later one will need.
 constexpr int kPrefetchBytes = 2 << 20;
 
@@ -17,77 +18,79 @@ enum class Access { kAbsent, kVector, kWideVector, kRepeated, kIrregular };
 
 struct Layout {
   Divisor axes[kMostAxes];  // The first counts vectors.
+  Divisor group;
   int threads;
   Access access[4];  // Of the inputs, and y.
   bool streams[3];   // Whether an input is read once, from end to end.
 };
 
-// Returns false for a thread past the end.
 template <int kRank>
-__device__ __forceinline__ bool Place(const MapProblem& p, const Layout& layout,
-                                      int (&point)[kRank], int& group) {
-  int number = blockIdx.x * kThreads + threadIdx.x;
-  if (number >= layout.threads) return false;
-  Each<kRank>([&](int axis) {
-    point[axis] = axis < kRank - 1 ? layout.axes[axis].Peel(number) : number;
-    if (axis == p.rank - 1) group = point[axis];
-  });
-  return true;
+__device__ __forceinline__ void Place(const Layout& layout, int number, int (&point)[kRank]) {
+  Each<kRank>(
+      [&](int axis) { point[axis] = axis < kRank - 1 ? layout.axes[axis].Peel(number) : number; });
 }
 
-// For arrays of fewer than 2^31 elements, none of them irregular. It needs a third of the
-// instructions.
+// For arrays of fewer than 2^31 elements, none of them irregular. It needs far fewer instructions.
 template <typename T, int V, int kRank>
-__global__ void __launch_bounds__(kThreads, 5)
+__global__ void __launch_bounds__(kThreads, 4)
     RegularMapKernel(const __grid_constant__ MapProblem p, const __grid_constant__ Layout layout) {
   using A = Wide<T>;
-  int point[kRank], group = 0;
-  if (!Place(p, layout, point, group)) return;
-  point[0] *= V;
-  auto locate = [&](const Strided& array) {
+  constexpr uint32_t kBeyond = ~0u, kAhead = kPrefetchBytes / sizeof(T);
+  auto number = [&](int u) { return (blockIdx.x * kRegularVectors + u) * kThreads + threadIdx.x; };
+  int points[kRegularVectors][kRank];
+  Each<kRegularVectors>([&](int u) {
+    Place(layout, Min<int>(number(u), layout.threads - 1), points[u]);
+    points[u][0] *= V;
+  });
+  auto locate = [&](const Strided& array, int u) {
     uint32_t at = 0;
-    Each<kRank>([&](int i) { at += point[i] * static_cast<uint32_t>(array.strides[i]); });
+    Each<kRank>([&](int i) { at += points[u][i] * static_cast<uint32_t>(array.strides[i]); });
     return at;
   };
 
-  uint32_t at[3];
-  bool inside[3];
-  Pack<T, V> packs[3];
+  uint32_t at[3][kRegularVectors];
+  Pack<T, V> packs[3][kRegularVectors] = {};
   Each<3>([&](int k) {
     const Strided& input = p.inputs[k];
-    packs[k] = {}, inside[k] = true;
     if (layout.access[k] == Access::kAbsent) return;
-    at[k] = locate(input);
+    Each<kRegularVectors>([&](int u) { at[k][u] = locate(input, u); });
     if (input.clipped) {
-      Each<kRank>(
-          [&](int i) { inside[k] &= i >= p.rank || point[i] < static_cast<int>(input.shape[i]); });
+      Each<kRegularVectors * kRank>([&](int i) {
+        const int u = i / kRank, axis = i % kRank;
+        if (axis < p.rank && points[u][axis] >= static_cast<int>(input.shape[axis]))
+          at[k][u] = kBeyond;
+      });
     }
-    if (layout.access[k] != Access::kVector || !inside[k]) return;
-    const T* from = reinterpret_cast<const T*>(input.data) + at[k];
-    packs[k] = *Packs<V>(from);
-    if (layout.streams[k] &&
-        at[k] + kPrefetchBytes / uint32_t{sizeof(T)} < static_cast<uint32_t>(input.size)) {
-      PrefetchToL2(from + kPrefetchBytes / sizeof(T));
-    }
+    if (layout.access[k] != Access::kVector) return;
+    const uint32_t prefetched = layout.streams[k] ? Max<int>(input.size - kAhead, 0) : 0;
+    Each<kRegularVectors>([&](int u) {
+      const T* from = reinterpret_cast<const T*>(input.data) + at[k][u];
+      if (at[k][u] != kBeyond) packs[k][u] = *Packs<V>(from);
+      if (at[k][u] < prefetched) PrefetchToL2(from + kAhead);
+    });
   });
-  A values[3][V];
-  Each<3>([&](int k) {
-    const Access access = layout.access[k];
-    if (access == Access::kVector) return packs[k].To(values[k]);
-    if (access == Access::kWideVector && inside[k]) {
-      return Load(reinterpret_cast<const A*>(p.inputs[k].data) + at[k], values[k]);
-    }
-    const A value = access == Access::kAbsent ? k == 1 : inside[k] ? p.inputs[k].Read<T>(at[k]) : 0;
-    Each<V>([&](int i) { values[k][i] = value; });
-  });
-  p.Apply<sizeof(T) == 2>(group, values[0], values[1], values[2]);
 
-  T* y = reinterpret_cast<T*>(p.y.data) + locate(p.y);
-  if (p.accumulates) {
-    Load(y, values[1]);
-    Each<V>([&](int i) { values[0][i] += values[1][i]; });
-  }
-  Store(y, values[0]);
+  Each<kRegularVectors>([&](int u) {
+    if (number(u) >= layout.threads) return;
+    A values[3][V];
+    Each<3>([&](int k) {
+      const Access access = layout.access[k];
+      if (access == Access::kVector) return packs[k][u].To(values[k]);
+      const bool inside = access != Access::kAbsent && at[k][u] != kBeyond;
+      if (access == Access::kWideVector && inside) {
+        return Load(reinterpret_cast<const A*>(p.inputs[k].data) + at[k][u], values[k]);
+      }
+      const A value = inside ? p.inputs[k].Read<T>(at[k][u]) : k == 1 && access == Access::kAbsent;
+      Each<V>([&](int i) { values[k][i] = value; });
+    });
+    p.Apply<sizeof(T) == 2>(layout.group.Divide(number(u)), values[0], values[1], values[2]);
+    T* y = reinterpret_cast<T*>(p.y.data) + locate(p.y, u);
+    if (p.accumulates) {
+      Load(y, values[1]);
+      Each<V>([&](int i) { values[0][i] += values[1][i]; });
+    }
+    Store(y, values[0]);
+  });
 }
 
 // The first `count` elements of a vector lie within the array, from `at` on.
@@ -122,8 +125,10 @@ template <typename T, int V, int kRank>
 __global__ void __launch_bounds__(kThreads, 5)
     MapKernel(const __grid_constant__ MapProblem p, const __grid_constant__ Layout layout) {
   using A = Wide<T>;
-  int point[kRank], group = 0;
-  if (!Place(p, layout, point, group)) return;
+  const int number = blockIdx.x * kThreads + threadIdx.x;
+  if (number >= layout.threads) return;
+  int point[kRank];
+  Place(layout, number, point);
   const int64_t first = int64_t{point[0]} * V;
   auto locate = [&](const Strided& array) {
     Span span = {first * array.strides[0], static_cast<int>(Min<int64_t>(p.shape[0] - first, V))};
@@ -146,7 +151,7 @@ __global__ void __launch_bounds__(kThreads, 5)
     if (layout.streams[k] && ahead < input.size) PrefetchToL2(input.data + ahead * sizeof(T));
     Read<T>(input, span, values[k]);
   });
-  p.Apply(group, values[0], values[1], values[2]);
+  p.Apply(layout.group.Divide(number), values[0], values[1], values[2]);
 
   const Span span = locate(p.y);
   if (p.accumulates) {
@@ -196,10 +201,10 @@ void Map(const Call& call) {
     int64_t threads = 1;
     for (int axis = 0; axis < p.rank; ++axis) {
       const int64_t size = CeilDiv(p.shape[axis], axis ? 1 : V);
-      Require(size <= (INT32_MAX - kThreads) / threads, "the array is too large");
+      Require(size <= (INT32_MAX - kRegularVectors * kThreads) / threads, "the array is too large");
       threads *= size, layout.axes[axis] = Divisor(size);
     }
-    layout.threads = threads;
+    layout.threads = threads, layout.group = Divisor(threads / call.groups);
     for (int k = 0; k < 3; ++k) layout.streams[k] = Streams(p, p.inputs[k]);
     const int rank = p.rank - (call.groups == 1);
     for (int k = 0; k < 4; ++k) layout.access[k] = AccessOf(p, k < 3 ? p.inputs[k] : p.y, V);
@@ -207,6 +212,7 @@ void Map(const Call& call) {
     if (rank <= 4 && layout.access[3] == Access::kVector &&
         !std::count(layout.access, layout.access + 3, Access::kIrregular)) {
       kernel = rank <= 2 ? RegularMapKernel<T, V, 2> : RegularMapKernel<T, V, 4>;
+      threads = CeilDiv(threads, kRegularVectors);
     }
     Launch(call, kernel, {dim3(CeilDiv(threads, kThreads)), kThreads}, p, layout);
   });

@@ -90,11 +90,15 @@ __device__ __forceinline__ void Load(const T* from, A (&values)[V]) {
 template <typename T, int V>
 __device__ __forceinline__ void Store(T* to, const Pack<T, V>& pack) {
 #ifdef __CUDA_ARCH__
-  if constexpr (sizeof(pack) == 16) {
-    const uint4 words = BitCast<uint4>(pack);
-    asm volatile("st.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(to), "r"(words.x), "r"(words.y),
-                 "r"(words.z), "r"(words.w)
-                 : "memory");
+  if constexpr (sizeof(pack) % 16 == 0) {
+    const auto words = BitCast<Pack<uint32_t, sizeof(pack) / 4>>(pack);
+#pragma unroll
+    for (int i = 0; i < words.kParts; i += 4) {
+      asm volatile("st.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(reinterpret_cast<uint32_t*>(to) + i),
+                   "r"(words.parts[i]), "r"(words.parts[i + 1]), "r"(words.parts[i + 2]),
+                   "r"(words.parts[i + 3])
+                   : "memory");
+    }
     return;
   }
 #endif

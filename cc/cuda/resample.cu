@@ -52,6 +52,39 @@ struct Problem {
   const void* skip;
 };
 
+// Adds a row of the input to the outputs that take a share of it.
+template <typename A, int V>
+__device__ __forceinline__ void Share(const A* weights, const A (&line)[V], A (&sums)[kRows][V]) {
+  A shares[kRows];
+  Load(weights, shares);
+  Each<kRows>([&](int r) {
+    if (shares[r] != 0) Each<V>([&](int i) { sums[r][i] += shares[r] * line[i]; });
+  });
+}
+
+// The map along h alone. Rows come in batches, since a warp waits for all of a loop's loads at
+// once.
+template <typename In, int V>
+__device__ __forceinline__ void SumRows(const In* from, int64_t pitch, const Wide<In>* weights,
+                                        int taps, Wide<In> (&sums)[kRows][V]) {
+  constexpr int kBatch = sizeof(Pack<In, V>) > 16 ? 4 : 8;
+#pragma unroll 1
+  for (int left = taps; left > 0; left -= kBatch, weights += kBatch * kRows) {
+    Pack<In, V> batch[kBatch];
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j, from += pitch) {
+      if (j < left) batch[j] = *Packs<V>(from);
+    }
+#pragma unroll
+    for (int j = 0; j < kBatch; ++j) {
+      if (j == left) break;
+      Wide<In> line[V];
+      batch[j].To(line);
+      Share(weights + j * kRows, line, sums);
+    }
+  }
+}
+
 // The taps along w are taken kTaps at a time. With fewer than three axes, d is left as it is, and
 // with one, w too: finding their taps would cost more than the arithmetic.
 template <typename In, typename Out, int V, int kAxes, int kTaps>
@@ -72,13 +105,14 @@ __global__ void __launch_bounds__(kThreads)
   const A* row_weights = p.h.weights + int64_t{block} * p.h.taps * kRows;
 
   A sums[kRows][V] = {};
+  if constexpr (kAxes == 1) SumRows<In, V>(corner, pitch, row_weights, p.h.taps, sums);
 #pragma unroll 1
-  for (int kd = 0; kd < (kAxes > 2 ? p.d.taps : 1); ++kd) {
+  for (int kd = 0; kd < (kAxes > 2 ? p.d.taps : kAxes - 1); ++kd) {
     const A plane_weight = kAxes > 2 ? p.d.weights[int64_t{od} * p.d.taps + kd] : 1;
 #pragma unroll 1
-    for (int chunk = 0; chunk < (kAxes > 1 ? p.w.taps : 1); chunk += kTaps) {
-      A weights[kTaps] = {1};
-      Each<(kAxes > 1 ? kTaps : 0)>([&](int k) {
+    for (int chunk = 0; chunk < p.w.taps; chunk += kTaps) {
+      A weights[kTaps];
+      Each<kTaps>([&](int k) {
         const bool real = chunk + k < p.w.taps;
         weights[k] = real ? p.w.weights[int64_t{ow} * p.w.taps + chunk + k] * plane_weight : 0;
       });
@@ -90,30 +124,14 @@ __global__ void __launch_bounds__(kThreads)
         });
       };
       auto add = [&](int kh, const Pack<In, V>(&packs)[kTaps]) {
-        A line[V] = {}, shares[kRows];
-        Load(row_weights + kh * kRows, shares);
+        A line[V] = {};
         Each<kTaps>([&](int k) {
           A values[V];
           packs[k].To(values);
           Each<V>([&](int i) { line[i] += weights[k] * values[i]; });
         });
-        Each<kRows>([&](int r) {
-          if (shares[r] != 0) Each<V>([&](int i) { sums[r][i] += shares[r] * line[i]; });
-        });
+        Share(row_weights + kh * kRows, line, sums);
       };
-      if constexpr (kTaps == 1) {
-        // In batches, since a warp can wait only for all of a loop's loads at once.
-        constexpr int kBatch = sizeof(Pack<In, V>) > 16 ? 4 : 8;
-#pragma unroll 1
-        for (int kh = 0; kh < p.h.taps; kh += kBatch) {
-          Pack<In, V> batch[kBatch][1] = {};
-          Each<kBatch>([&](int j) { fetch(kh + j, batch[j]); });
-          Each<kBatch>([&](int j) {
-            if (kh + j < p.h.taps) add(kh + j, batch[j]);
-          });
-        }
-        continue;
-      }
       // The next rows load while one is summed.
       constexpr int kAhead = 2;
       Pack<In, V> ahead[kAhead][kTaps] = {};
@@ -144,7 +162,8 @@ __global__ void __launch_bounds__(kThreads)
     });
   };
   each_row([&](int r) { Store(pixel + r * out_pitch + p.y_first + c, sums[r]); });
-  const int width = kAxes > 1 ? p.y_channels - p.channels : 0;
+  if (kAxes == 1) return;
+  const int width = p.y_channels - p.channels;
 #pragma unroll 1
   for (int own = c; own < width; own += p.channels) {
     const Out* skip = static_cast<const Out*>(p.skip) + (out_row * p.w.out + ow) * width + own;

@@ -57,7 +57,8 @@ std::string Describe(const GraphOp& op, const Call& call) {
     text += ToString(buffer.shape) + "@" + std::to_string(AlignmentOf(call, buffer));
   }
   for (const Attribute& attribute : call.attributes) {
-    if (attribute.name == "build" || attribute.name == "group_axes") continue;
+    if (attribute.name == "build" || attribute.name == "group_axes" || attribute.name == "digest")
+      continue;
     char real[32] = "";
     if (attribute.integers.empty()) std::snprintf(real, sizeof(real), "%a", attribute.real);
     text.append(" ").append(attribute.name).append("=");

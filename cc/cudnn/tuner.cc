@@ -10,7 +10,7 @@
 namespace jaxdnn::cudnn {
 namespace {
 
-constexpr int kCandidatesPerVariant = 12;
+constexpr int kCandidatesPerVariant = 32;
 constexpr std::chrono::milliseconds kPatience{2500};  // For each variant, after its first plan.
 
 // The call's own buffers hold other ops' data at this stage, so timing needs copies.

@@ -89,7 +89,7 @@ def _join(root: Node, graph: Graph) -> Match:
     require(len(call.spec.maps) > 1 and not (call.implementation or call.groups))
     require(all(n and n * root.dtype.itemsize % 16 == 0 for n in widths))
     first = root.args.index(resized) * skip.shape[-1]
-    spec = ResizeConcatSpec(call.spec.maps, range(first, first + widths[0]))
+    spec = ResizeConcatSpec(call.spec.maps, False, range(first, first + widths[0]))
 
     def run(x: Any, skip: Any) -> Any:
         return RESIZE_CONCAT.bind(

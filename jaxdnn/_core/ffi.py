@@ -1,6 +1,7 @@
 """The custom call. Each vmap round it adds a leading group axis to all its buffers, which the
 target works through and XLA may partition."""
 
+import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -114,7 +115,9 @@ def _lower(ctx: Any, *args: Any, call: CustomCall) -> Any:
         operand_output_aliases={call.operands.index(a): results.index(b) for a, b in call.aliases},
         extra_attributes=extra,
     )
-    framing = encode(dict(build=library.BUILD_ID, group_axes=groups))
+    problem = repr((call, [(aval.shape, aval.dtype) for aval in ctx.avals_in])).encode()
+    digest = int.from_bytes(hashlib.sha256(problem).digest()[:7])
+    framing = encode(dict(build=library.BUILD_ID, digest=digest, group_axes=groups))
     attributes = {
         name: np.array(integers, np.int64) if integers else np.float64(real)
         for name, integers, real in call.attributes + framing

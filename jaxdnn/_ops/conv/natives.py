@@ -142,10 +142,12 @@ def _allows_tf32(precision: Any) -> bool:
 
 
 def _cudnn_workspace(spec: ConvSpec, shapes: Mapping[str, tuple[int, ...]], dtype: Any) -> int:
-    """A bound that admits the fast engines: partial weight gradients, and padded copies."""
+    """A bound that admits the fast engines: partial weight gradients, and copies of x and y."""
     size = 32 * _MIB + 8 * math.prod(shapes["w"])
     for name, channels in (("x", spec.inputs), ("y", spec.outputs)):
-        if (width := channels // spec.groups) % 8 and width > 1:
+        width = channels // spec.groups
+        converted = spec.groups > 1 and dtype == jnp.float32  # To TF32, by a pass of its own.
+        if width > 1 and (width % 8 or converted):
             size += math.prod(shapes[name]) // width * (width + -width % 8) * dtype.itemsize
     return size
 
@@ -187,6 +189,15 @@ def native(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, A
     return _pooled(site, result, solver.rewritten(spec, a, [rewrites.pad_explicitly, *steps]))
 
 
+def _is_a_convolution_too(spec: ConvSpec, a: Arrays) -> bool:
+    """In TF32, the forward engines are the faster."""
+    plain = all(
+        x.stride == 1 and 0 <= min(x.low, x.high) <= max(x.low, x.high) <= x.reach
+        for x in spec.axes
+    )
+    return plain and spec.groups == 1 and not _has_epilogue(spec, a)
+
+
 def cudnn(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
     if not spec.axes:
         site.yield_to_next("XLA's matrix products fuse their epilogue too")
@@ -207,6 +218,12 @@ def cudnn(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Ar
                 spec, a, [*steps, partial(rewrites.pad_explicitly, always=True)]
             )
 
+    if result == "x" and dtype == jnp.float32 and _is_a_convolution_too(spec, a):
+        site.notes.append("a convolution with the window reversed")
+        axes = tuple(replace(x, size=x.out, out=x.size, low=x.reach - x.low) for x in spec.axes)
+        w = jnp.flip(a.w, tuple(range(len(axes)))).mT
+        reverse = replace(spec, axes=axes, inputs=spec.outputs, outputs=spec.inputs)
+        return dict(x=cudnn("y", site, reverse, Arrays(x=a.y, w=w))["y"])
     if result == "x" and _has_epilogue(spec, a):
         # cuDNN would compile a kernel for each such problem, and a slower one.
         return {result: _then_epilogue(spec, a, solve, keep="residual")}

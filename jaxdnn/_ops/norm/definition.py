@@ -147,7 +147,47 @@ def forward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     return results | ({"mask": bit_mask.pack(z, a.x.dtype)} if spec.masked else {})
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _saved_statistics(spec: NormSpec, x: Array, mean: Array, var: Array) -> tuple[Array, Array]:
+    """They depend on x, which only a second derivative needs to know."""
+    return mean, var
+
+
+@_saved_statistics.defjvp
+def _(spec: NormSpec, primals: Any, tangents: Any) -> Any:
+    return jax.jvp(lambda x: statistics(spec, Arrays(x=x)), primals[:1], tangents[:1])
+
+
+def _group_backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    """In two passes over x. Differentiating the statistics takes XLA more."""
+    assert spec.groups
+    mean, var = _saved_statistics(spec, a.x, a.mean, a.var)
+    dz = undo_activation(spec, a, normalise(spec, a, mean, var))
+    centred, rstd = widen(a.x) - spec.spread(mean, a.x), lax.rsqrt(var + spec.eps)
+    others = [axis for axis in range(-spec.sample_ndim, 0) if axis not in spec.axes]
+    dbias, dscale = dz.sum(others), (dz * centred).sum(others) * rstd
+    gain = rstd if a.scale is None else rstd * a.scale
+    width = gain.shape[-1] // spec.groups
+
+    def average(sums: Array) -> Array:
+        total = sums.reshape(*sums.shape[:-1], spec.groups, width).sum(-1)
+        count = max(width * math.prod(a.x.shape[axis] for axis in others), 1)
+        return spec.spread(jnp.repeat(total / count, width, -1), a.x)
+
+    dx = (
+        dz * spec.spread(gain, a.x)
+        - average(gain * dbias)
+        - centred * average(gain * dscale * rstd)
+    )
+    return dict(
+        dx=dx.astype(a.x.dtype), dscale=dscale, dbias=dbias, dresidual=dz.astype(a.dy.dtype)
+    )
+
+
 def backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    if spec.groups and a.where is None:
+        return _group_backward(spec, a)
+
     def before_activation(moving: dict[str, Array]) -> Array:
         arrays = Arrays(a | moving)
         return normalise(spec, arrays, *statistics(spec, arrays))

@@ -29,14 +29,28 @@ _SAME = Taps(np.zeros(1, np.int64), np.ones((1, 1)))
 @dataclass(frozen=True)
 class ResampleSpec:
     maps: tuple[AxisMap, ...]
+    channels_first: bool
+
+
+def _is_uniform(table: Taps, starts: np.ndarray) -> bool:
+    return np.array_equal(table.starts, starts) and (table.weights == table.weights[0, 0]).all()
+
+
+def _sums_tiles(table: Taps, size: int) -> bool:
+    count = table.weights.shape[1]
+    return size % count == 0 and _is_uniform(table, np.arange(0, size, count))
 
 
 def _along(x: Array, axis: int, table: Taps) -> Array:
     (out, count), size = table.weights.shape, x.shape[axis]
-    tiles = out * count == size and (table.starts == np.arange(out) * count).all()
-    if tiles and (table.weights == table.weights[0, 0]).all():
-        split = x.reshape(*x.shape[:axis], out, count, *x.shape[axis + 1 :])
-        return split.sum(axis + 1) * float(table.weights[0, 0])
+    before, after, weight = x.shape[:axis], x.shape[axis + 1 :], float(table.weights[0, 0])
+    if _sums_tiles(table, size):
+        return x.reshape(*before, out, count, *after).sum(axis + 1) * weight
+    if count == 1 and _is_uniform(table, np.arange(size).repeat(out // size)):
+        copies = jnp.broadcast_to(
+            jnp.expand_dims(x, axis + 1), (*before, size, out // size, *after)
+        )
+        return copies.reshape(*before, out, *after) * weight
 
     def weighted(positions: np.ndarray, weights: np.ndarray) -> Array:
         values = jnp.take(x, positions.astype(np.int32), axis, mode="clip")
@@ -53,10 +67,14 @@ def _along(x: Array, axis: int, table: Taps) -> Array:
 
 def definition(result: str, spec: ResampleSpec, a: Arrays) -> Mapping[str, Array]:
     (source,) = a.values()
-    value = widen(source)
-    for axis, recipe in enumerate(spec.maps, source.ndim - 1 - len(spec.maps)):
+    # In the caller's own layout, so that its transposes cancel.
+    order = Layout(spec.channels_first, len(spec.maps))
+    value = widen(order.from_last(source))
+    for axis, recipe in enumerate(
+        spec.maps, source.ndim - order.spatial - (not spec.channels_first)
+    ):
         value = _along(value, axis, taps(recipe, result == "x"))
-    return {result: value.astype(source.dtype)}
+    return {result: order.to_last(value.astype(source.dtype))}
 
 
 def _launch(
@@ -113,6 +131,10 @@ def _launch_along(site: Site, x: Array, axis: int, table: Taps, dtype: Any) -> A
 def _native(result: str, site: Site, spec: ResampleSpec, a: Arrays) -> Mapping[str, Array]:
     if all(recipe.out == 1 for recipe in spec.maps):
         site.yield_to_next("XLA fuses a mean over whole axes into its neighbours")
+    if spec.channels_first and all(
+        _sums_tiles(taps(r), r.size) or _sums_tiles(taps(r, True), r.out) for r in spec.maps
+    ):
+        site.yield_to_next("XLA sums or repeats whole tiles without transposes")
     (x,) = a.values()
     tables, wide = [taps(recipe, result == "x") for recipe in spec.maps], wide_type(x.dtype)
     if len(tables) == 1:
@@ -147,6 +169,6 @@ class Resampler:
     def __call__(
         self, x: Array, order: Layout, maps: tuple[AxisMap, ...], implementation: str | None
     ) -> Array:
-        spec = ResampleSpec(maps)
+        spec = ResampleSpec(maps, order.channels_first)
         out = self._kernel(spec, implementation, dict(x=x), batch_ndim=order.batch_ndim(x))
         return order.from_last(out.y)
