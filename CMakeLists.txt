@@ -4,6 +4,7 @@ project(jaxdnn LANGUAGES CXX)
 set(JAXDNN_CUDA AUTO CACHE STRING "Build the CUDA module: AUTO (where nvcc is found), ON or OFF")
 set(JAXDNN_CUDA_ARCHITECTURES "" CACHE STRING "Such as 90. By default, those of the GPUs present")
 set(CUDNN_INCLUDE_DIR "" CACHE PATH "The folder of cudnn.h. By default, the nvidia-cudnn wheel's")
+option(JAXDNN_SANITIZE "Build only the CPU module, with AddressSanitizer and UBSan" OFF)
 set(XLA_INCLUDE_DIR "" CACHE PATH "The folder of xla/ffi. By default, the installed jaxlib's")
 
 set(CMAKE_CXX_STANDARD 17)
@@ -51,9 +52,28 @@ target_include_directories(common SYSTEM PUBLIC "${XLA_INCLUDE_DIR}")
 target_compile_options(common PUBLIC "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-unknown-pragmas>")
 
 file(GLOB cpu_sources CONFIGURE_DEPENDS cc/cpu/*.cc)
-nanobind_add_module(_cpu NOMINSIZE NB_SUPPRESS_WARNINGS ${cpu_sources})
-target_link_libraries(_cpu PRIVATE common)
-install(TARGETS _cpu LIBRARY DESTINATION jaxdnn)
+
+# Each instruction set has a module of its own, so that no wide code can leak into a narrower one.
+function(add_cpu_module name vector_bytes)
+  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS ${cpu_sources})
+  target_compile_definitions(${name} PRIVATE JAXDNN_MODULE=${name} JAXDNN_VECTOR_BYTES=${vector_bytes})
+  target_compile_options(${name} PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=fast
+    -Wno-psabi ${ARGN})
+  target_link_libraries(${name} PRIVATE common)
+  install(TARGETS ${name} LIBRARY DESTINATION jaxdnn)
+endfunction()
+
+if(JAXDNN_SANITIZE)
+  # The widest vectors, in instructions that any machine has.
+  add_cpu_module(_cpu 64 -O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_link_options(_cpu PRIVATE -fsanitize=address,undefined)
+  return()
+endif()
+add_cpu_module(_cpu 16)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  add_cpu_module(_cpu_avx2 32 -mavx2 -mfma -mtune=skylake)
+  add_cpu_module(_cpu_avx512 64 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512)
+endif()
 
 string(TOUPPER "${JAXDNN_CUDA}" cuda_mode)
 if(NOT cuda_mode MATCHES "^(AUTO|ON|OFF)$")

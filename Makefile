@@ -8,7 +8,7 @@ export JAXDNN_CUDA ?= $(if $(GPU),ON,OFF)
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cc jaxdnn -type f -not -name '*.pyc')
 
-.PHONY: demo test test-slow test-gpu lint check-cuda clean
+.PHONY: demo test test-slow test-gpu test-sanitized lint check-cuda clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train_digits.py
@@ -21,6 +21,14 @@ test-slow: $(VENV)/.has-dev
 
 test-gpu: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 16 --require-gpu
+
+# The CPU kernels under AddressSanitizer and UBSan, which must be loaded before Python starts.
+test-sanitized: $(VENV)/.has-test
+	JAXDNN_CUDA=OFF JAXDNN_SANITIZE=ON $(BIN)/pip install -q --no-deps --upgrade \
+	    --target build/sanitized/site -Cbuild-dir=build/sanitized/objects .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitized/site \
+	    $(BIN)/pytest -q -n auto -m "not slow" -k "native and not sharded and not transforms"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check

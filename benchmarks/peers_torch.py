@@ -31,6 +31,9 @@ def _function(case: Case) -> Callable[..., Any]:
         "max_pool": lambda x: F.max_pool2d(x, o["window"], o["stride"], o["padding"]),
         "avg_pool": lambda x: F.avg_pool2d(x, o["window"], o["stride"], o["padding"]),
         "resize": lambda x: F.interpolate(x, size=(o["to"],) * 2, mode="bilinear"),
+        "layer_norm": lambda x, *affine: F.layer_norm(
+            x.movedim(1, -1), x.shape[1:2], *affine
+        ).movedim(-1, 1),
         "softmax": lambda x: F.softmax(x, -1),
         "prelu": F.prelu,
     }
@@ -39,7 +42,7 @@ def _function(case: Case) -> Callable[..., Any]:
 
 def _tensor(shape: tuple[int, ...], dtype: str, seed: int) -> Any:
     raw = torch.from_numpy(random_array(shape, dtype, seed).view(np.uint8))
-    return raw.cuda().view(getattr(torch, dtype))
+    return raw.to("cuda" if torch.cuda.is_available() else "cpu").view(getattr(torch, dtype))
 
 
 def _image(tensor: Any) -> Any:
@@ -49,7 +52,7 @@ def _image(tensor: Any) -> Any:
     return tensor.movedim(-1, 1).contiguous() if tensor.ndim == 3 else tensor.movedim(-1, 1)
 
 
-def _step(case: Case, compiled: bool) -> Callable[[], Any]:
+def both_ways(case: Case, compiled: bool) -> Callable[[], Any]:
     args = [_tensor(shape, dtype, seed) for seed, (shape, dtype) in enumerate(case.operands())]
     if case.kind.startswith("conv"):
         args = [_image(args[0]), _image(args[1].movedim(-1, 0).contiguous())]
@@ -72,7 +75,7 @@ def _step(case: Case, compiled: bool) -> Callable[[], Any]:
 def warm_up(case: Case, compiled: bool) -> None:
     """Compiles. Convolutions wait, since PyTorch tunes them and needs the GPU to itself."""
     if compiled:
-        _step(case, compiled)()
+        both_ways(case, compiled)()
     torch.cuda.empty_cache()
 
 
@@ -93,7 +96,7 @@ def microseconds(step: Callable[[], Any]) -> float:
 def measure(case: Case, compiled: bool) -> tuple[float, list[np.ndarray]]:
     """Microseconds, and samples of the result and of x's gradient."""
     torch.backends.cudnn.benchmark = True
-    step = _step(case, compiled)
+    step = both_ways(case, compiled)
     time = microseconds(step)
     images = [r.detach().movedim(1, -1) if r.ndim > 2 else r.detach() for r in step()[:2]]
     samples = [device_time.sample(r.reshape(-1)).float().cpu().numpy() for r in images]

@@ -1,4 +1,4 @@
-"""Trains a small ResNet on jaxdnn's ops to read scikit-learn's handwritten digits.
+"""Trains a small ResNet through `jaxdnn.accelerate` to read scikit-learn's handwritten digits.
 
 It then lists where each op ran, and times a step beside the same network in plain JAX.
 """
@@ -26,62 +26,23 @@ WIDTH, BATCH, WANTED_ACCURACY = 32, 64, 0.97
 LAYERS = ["stem", "1a", "1b", "2a", "2b"]
 
 
-class OnJaxdnn:
-    """The network's building blocks."""
-
-    @staticmethod
-    def layer(x: Array, p: Any, stats: Any, training: bool, residual: Array | None) -> Any:
-        x = jaxdnn.conv(x, p["w"], padding=1)
-        return jaxdnn.batch_norm(
-            x, p["scale"], p["bias"], stats, training=training, residual=residual, activation="relu"
-        )
-
-    @staticmethod
-    def pool(x: Array) -> Array:
-        return jaxdnn.max_pool(x, (3, 3), stride=2, padding=1)
-
-    @staticmethod
-    def head(x: Array, p: Any) -> Array:
-        return jaxdnn.dense(jaxdnn.adaptive_avg_pool(x, (1, 1))[:, 0, 0], p["w"], p["bias"])
-
-    losses = staticmethod(jaxdnn.softmax_cross_entropy)
-
-
-class InPlainJax:
-    """The same blocks without jaxdnn, for comparison."""
-
-    @staticmethod
-    def layer(x: Array, p: Any, stats: Any, training: bool, residual: Array | None) -> Any:
-        numbers = ("NHWC", "HWIO", "NHWC")
-        x = lax.conv_general_dilated(x, p["w"], (1, 1), "SAME", dimension_numbers=numbers)
-        mean, var = (x.mean((0, 1, 2)), x.var((0, 1, 2))) if training else stats
-        x = (x - mean) * (lax.rsqrt(var + 1e-5) * p["scale"]) + p["bias"]
-        stats = (0.9 * stats[0] + 0.1 * mean, 0.9 * stats[1] + 0.1 * var)
-        return jax.nn.relu(x if residual is None else x + residual), stats
-
-    @staticmethod
-    def pool(x: Array) -> Array:
-        padding = ((0, 0), (1, 1), (1, 1), (0, 0))
-        return lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), padding)
-
-    @staticmethod
-    def head(x: Array, p: Any) -> Array:
-        return x.mean((1, 2)) @ p["w"] + p["bias"]
-
-    losses = staticmethod(optax.softmax_cross_entropy_with_integer_labels)
-
-
-def resnet(ops: Any, params: Any, stats: Any, x: Array, training: bool) -> tuple[Array, Any]:
+def resnet(params: Any, stats: Any, x: Array, training: bool) -> tuple[Array, Any]:
+    """In plain JAX: it knows nothing of jaxdnn."""
     updated = {}
 
     def layer(name: str, x: Array, residual: Array | None = None) -> Array:
-        y, updated[name] = ops.layer(x, params[name], stats[name], training, residual)
-        return y
+        p, old, numbers = params[name], stats[name], ("NHWC", "HWIO", "NHWC")
+        x = lax.conv_general_dilated(x, p["w"], (1, 1), "SAME", dimension_numbers=numbers)
+        mean, var = (x.mean((0, 1, 2)), x.var((0, 1, 2))) if training else old
+        updated[name] = 0.9 * old[0] + 0.1 * mean, 0.9 * old[1] + 0.1 * var
+        x = (x - mean) * (lax.rsqrt(var + 1e-5) * p["scale"]) + p["bias"]
+        return jax.nn.relu(x if residual is None else x + residual)
 
     x = layer("stem", x)
-    x = ops.pool(layer("1b", layer("1a", x), residual=x))
+    x = layer("1b", layer("1a", x), residual=x)
+    x = lax.reduce_window(x, -jnp.inf, lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
     x = layer("2b", layer("2a", x), residual=x)
-    return ops.head(x, params["head"]), updated
+    return x.mean((1, 2)) @ params["head"]["w"] + params["head"]["bias"], updated
 
 
 def initial_variables(rng: np.random.Generator) -> tuple[Any, Any]:
@@ -97,12 +58,12 @@ def initial_variables(rng: np.random.Generator) -> tuple[Any, Any]:
     return params, dict.fromkeys(LAYERS, (zeros, ones))
 
 
-def train_step(ops: Any, optimizer: Any, state: Any, images: Array, labels: Array) -> Any:
+def train_step(network: Any, optimizer: Any, state: Any, images: Array, labels: Array) -> Any:
     params, stats, moments = state
 
     def loss(params: Any) -> tuple[Array, Any]:
-        logits, updated = resnet(ops, params, stats, images, training=True)
-        return ops.losses(logits, labels).mean(), updated
+        logits, updated = network(params, stats, images, training=True)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), updated
 
     (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(params)
     updates, moments = optimizer.update(grads, moments, params)
@@ -133,20 +94,21 @@ def main() -> None:
     optimizer = optax.adamw(optax.cosine_onecycle_schedule(epochs * per_epoch, 1e-2))
     params, stats = initial_variables(rng)
     state = params, stats, optimizer.init(params)
-    step = jax.jit(partial(train_step, OnJaxdnn, optimizer))
+    network = jaxdnn.accelerate(resnet)  # The one changed line.
+    step = jax.jit(partial(train_step, network, optimizer))
 
     print(f"Training on {len(train_x)} digits, on {jax.devices()[0].device_kind}")
     for _ in (progress := tqdm(range(epochs), unit="epoch")):
         for batch in rng.permutation(len(train_x))[: per_epoch * BATCH].reshape(-1, BATCH):
             state, loss = step(state, train_x[batch], train_y[batch])
         progress.set_postfix(loss=f"{loss:.4f}")
-    logits, _ = jax.jit(partial(resnet, OnJaxdnn, training=False))(*state[:2], test_x)
+    logits, _ = jax.jit(partial(network, training=False))(*state[:2], test_x)
     accuracy = np.mean(logits.argmax(-1) == test_y)
     print(f"Held-out accuracy: {accuracy:.1%} of {len(test_x)} digits\n")
 
     args = state, *jax.device_put((train_x[:BATCH], train_y[:BATCH]))
     print(jaxdnn.explain(step, *args))
-    plain_step = jax.jit(partial(train_step, InPlainJax, optimizer))
+    plain_step = jax.jit(partial(train_step, resnet, optimizer))
     times = milliseconds({"jaxdnn": partial(step, *args), "plain": partial(plain_step, *args)})
     print(f"\nOne step: {times['jaxdnn']:.2f} ms with jaxdnn, {times['plain']:.2f} ms in plain JAX")
     if accuracy < WANTED_ACCURACY:

@@ -13,7 +13,6 @@ LAYOUTS = ["channels_last", "channels_first"]
 # Of the error's norm relative to the reference's: a few roundings of each type.
 TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3, "float16": 1e-3, "float64": 1e-12}
 
-_ON_CPU = {"batch_norm", "group_norm", "max_pool", "adaptive_max_pool"}
 _ON_CUDNN = {
     *("conv", "batch_norm", "local_response_norm", "max_pool", "avg_pool"),
     *("softmax", "activation"),
@@ -24,7 +23,7 @@ _NOT_NATIVE = {"local_response_norm"}
 def implementations(op):
     """Those that need a GPU skip without one."""
     gpu = lambda name: pytest.param(name, marks=pytest.mark.gpu)
-    native = [] if op in _NOT_NATIVE else ["native" if op in _ON_CPU else gpu("native")]
+    native = [] if op in _NOT_NATIVE else ["native"]
     return ["xla", *native, *[gpu("cudnn")] * (op in _ON_CUDNN)]
 
 

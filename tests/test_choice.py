@@ -19,13 +19,13 @@ CONVS = {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}
 
 def test_a_training_step_runs_kernels_in_both_passes():
     own = {"norm", "norm_grad", "max_pool", "max_pool_grad"}
-    assert targets(grad(block), *inputs(), platform="cpu") == own
-    assert on_gpu(grad(block), *inputs()) == own | CONVS
+    assert targets(grad(block), *inputs(), platform="cpu") == own | {"conv", "conv_dx", "conv_dw"}
+    assert on_gpu(grad(block), *(a.astype("bfloat16") for a in inputs())) == own | CONVS
     assert targets(grad(block), *inputs(), platform="tpu") == set()
 
 
 def test_a_gradient_that_nobody_asked_for_is_not_computed():
-    x, w, *_ = inputs()
+    x, w, *_ = (a.astype("bfloat16") for a in inputs())
     assert on_gpu(jax.grad(lambda w: jaxdnn.conv(x, w).sum()), w) == {"cudnn_conv_dw"}
     assert on_gpu(jax.grad(lambda x: jaxdnn.conv(x, w).sum()), x) == {"cudnn_conv_dx"}
 
@@ -84,7 +84,7 @@ def test_a_preference_falls_back_and_is_part_of_the_cache_key():
             assert on_gpu(f, *inputs()) == {"conv", "norm", "max_pool"}
         with jaxdnn.config(implementation="cudnn"):
             assert "cudnn_batch_norm" in on_gpu(f, *inputs())
-            assert targets(f, *inputs(), platform="cpu") == {"norm", "max_pool"}
+            assert targets(f, *inputs(), platform="cpu") == {"conv", "norm", "max_pool"}
 
 
 @cases("wrap", [lambda f: f, jax.jit, jax.checkpoint, scan])

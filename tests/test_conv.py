@@ -137,6 +137,7 @@ FAMILIES = {
     "patches": ((2, 3, 16, 24), (16, 3, 8, 8), dict(stride=8)),
     "grouped 1-d": ((2, 16, 19), (32, 8, 5), dict(groups=2, padding=[(4, 0)])),
     "3-d, one output": ((2, 8, 5, 6, 7), (1, 8, 3, 3, 3), dict(padding=same(3, 3))),
+    "odd groups": ((2, 48, 9, 10), (48, 12, 3, 3), dict(groups=4, padding=same(3))),
     "depthwise": ((2, 24, 11, 19), (24, 1, 3, 3), dict(groups=24, padding=same(3))),
 }
 

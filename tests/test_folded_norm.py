@@ -1,6 +1,7 @@
 """The batch norm that `accelerate` folds into a widening 1x1 convolution."""
 
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -20,6 +21,9 @@ from layers import grad, jvp
 from support import assert_close, both_ways, cases, normal, targets
 
 ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6}
+
+# The CPU would otherwise skip the roundings that a GPU makes.
+strictly = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
 @pytest.fixture(autouse=True)
@@ -67,9 +71,7 @@ def compare(args, activation, stride=1):
     dy = (normal(*z.shape, seed=7) + z / 4 + 0.5) * (abs(z) > 0.1) * (abs(z - 6) > 0.1)
     cotangent = dy.astype(jnp.bfloat16), *[np.zeros(z.shape[-1], "float32")] * 2
     want = in_float64(both_ways(f), cotangent, *args)
-    # The CPU would otherwise skip the roundings that a GPU makes.
-    jit = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
-    got = [jit(both_ways(g))(cotangent, *args) for g in (jaxdnn.accelerate(f), f)]
+    got = [strictly(both_ways(g))(cotangent, *args) for g in (jaxdnn.accelerate(f), f)]
     return errors(got[0], want), errors(got[1], want)
 
 
@@ -127,6 +129,59 @@ def test_the_kernels_for_cards_before_hopper():
         [sys.executable, "-Pm", "pytest", *tests], env=environment, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout
+
+
+@pytest.mark.slow
+def test_on_pretrained_weights_and_photographs():
+    """The stem and first stage of ResNet-50, in training."""
+    import classify
+
+    if os.getenv("RESNET18_FOLDER"):
+        pytest.skip("this machine is offline")
+    path = classify.hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
+    weights = {
+        k: v
+        for k, v in classify.load_file(path).items()
+        if re.match(r"(conv1|bn1|layer1).*(weight|bias)", k)
+    }
+    photos = [
+        classify.prepare(classify.Image.open(p)) for p in classify.load_sample_images().filenames
+    ]
+    args = weights, np.stack(photos).transpose(0, 2, 3, 1).astype(jnp.bfloat16)
+
+    def network(p, x):
+        def unit(x, conv, norm, residual=None, activation="relu", stride=1):
+            w = p[f"{conv}.weight"].transpose(2, 3, 1, 0).astype(x.dtype)
+            return layer(
+                x, w, p[f"{norm}.weight"], p[f"{norm}.bias"], residual, activation, None, stride
+            )[0]
+
+        x = unit(x, "conv1", "bn1", stride=4)
+        for at in ("layer1.0.", "layer1.1.", "layer1.2."):
+            first = at == "layer1.0."
+            shortcut = unit(x, at + "downsample.0", at + "downsample.1", None, None) if first else x
+            h = unit(unit(x, at + "conv1", at + "bn1"), at + "conv2", at + "bn2")
+            x = unit(h, at + "conv3", at + "bn3", shortcut)
+        return x
+
+    def results(f, p, x):
+        y, pull_back = jax.vjp(f, p, x)
+        dp, dx = pull_back(y)
+        return y, dx, jnp.concatenate([a.ravel() for a in dp.values()])
+
+    assert (
+        sum(
+            "conv_batch_norm" in op
+            for op in recognised(jaxdnn.accelerate(network), *args).elements()
+        )
+        == 4
+    )
+    want = in_float64(partial(results, network), *args)
+    ours, plain = (
+        errors(strictly(partial(results, f))(*args), want)
+        for f in (jaxdnn.accelerate(network), network)
+    )
+    assert (ours <= 2 * plain).all(), (ours, plain)
 
 
 def smooth(x, w, scale, bias, **options):

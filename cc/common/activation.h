@@ -48,9 +48,9 @@ struct Activation {
 
   // Whole vectors pass through the switch, which is uniform, so one kernel serves every kind.
   template <typename A, int V>
-  JAXDNN_SHARED void Apply(A (&values)[V]) const {
+  JAXDNN_SHARED_BULKY void Apply(A (&values)[V]) const {
     auto each = [&](auto f) {
-#pragma unroll
+      JAXDNN_EACH_LANE
       for (int i = 0; i < V; ++i) values[i] = f(values[i]);
     };
     const A p = Parameter<A>();
@@ -66,7 +66,7 @@ struct Activation {
       case kHardSigmoid:
         return each([](A z) { return HardSigmoid(z); });
       case kTanh:
-        return each([](A z) { return std::tanh(z); });
+        return each([](A z) { return Tanh(z); });
       case kSilu:
         return each([](A z) { return z * Sigmoid(z); });
       case kHardSwish:
@@ -80,9 +80,9 @@ struct Activation {
 
   // Turns the gradient of the output into that of the input `z`.
   template <typename A, int V>
-  JAXDNN_SHARED void Backward(const A (&inputs)[V], A (&gradient)[V]) const {
+  JAXDNN_SHARED_BULKY void Backward(const A (&inputs)[V], A (&gradient)[V]) const {
     auto each = [&](auto f) {
-#pragma unroll
+      JAXDNN_EACH_LANE
       for (int i = 0; i < V; ++i) gradient[i] = f(inputs[i], gradient[i]);
     };
     const A p = Parameter<A>();
@@ -121,9 +121,9 @@ struct Activation {
 
   // The same from the output, for the kinds up to kTanh.
   template <typename A, int V>
-  JAXDNN_SHARED void BackwardFromOutput(const A (&outputs)[V], A (&gradient)[V]) const {
+  JAXDNN_SHARED_BULKY void BackwardFromOutput(const A (&outputs)[V], A (&gradient)[V]) const {
     if (kind < kSigmoid) return Backward(outputs, gradient);
-#pragma unroll
+    JAXDNN_EACH_LANE
     for (int i = 0; i < V; ++i) {
       const A y = outputs[i], hard = y > 0 && y < 1 ? A(1.0 / 6) : 0;
       gradient[i] *= kind == kSigmoid ? y * (1 - y) : kind == kTanh ? 1 - y * y : hard;
@@ -143,11 +143,6 @@ struct Activation {
   template <typename A>
   static JAXDNN_SHARED A HardSigmoid(A z) {
     return Clip(z + 3, A(6)) * A(1.0 / 6);
-  }
-
-  template <typename A>
-  static JAXDNN_SHARED A NormalCdf(A z) {
-    return A(0.5) * (1 + std::erf(z * A(0.7071067811865476)));
   }
 
   template <typename A>

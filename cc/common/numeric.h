@@ -4,12 +4,18 @@
 
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 
+// On the CPU, a bulky function is called, and a loop over lanes is left for the vectoriser.
 #ifdef __CUDACC__
+#define JAXDNN_SHARED_BULKY JAXDNN_SHARED
+#define JAXDNN_EACH_LANE _Pragma("unroll")
 #define JAXDNN_SHARED __host__ __device__ __forceinline__
 #else
-#define JAXDNN_SHARED inline
+#define JAXDNN_SHARED_BULKY __attribute__((noinline))
+#define JAXDNN_EACH_LANE _Pragma("GCC ivdep") _Pragma("GCC unroll 1")
+#define JAXDNN_SHARED inline __attribute__((always_inline))
 #endif
 
 namespace jaxdnn {
@@ -63,7 +69,49 @@ JAXDNN_SHARED float Exp(float x) {
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.4426950408889634f));
   return x;
 #else
-  return std::exp(x);
+  // Unlike the C library's, this vectorises: 2^n times a Taylor series in the rest.
+  constexpr float kRounder = 0x1.8p23f;
+  const float rounded = x * 1.44269504f + kRounder, n = rounded - kRounder;
+  const float r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  const float series =
+      1 + r * (1 + r * (1 / 2.f +
+                        r * (1 / 6.f + r * (1 / 24.f + r * (1 / 120.f +
+                                                            r * (1 / 720.f + r * (1 / 5040.f)))))));
+  uint32_t bits;
+  float power;
+  std::memcpy(&bits, &rounded, sizeof(bits));
+  bits = (bits + 127) << 23;
+  std::memcpy(&power, &bits, sizeof(bits));
+  const float value = series * power;
+  return x < -87.3f ? 0 : x > 88.3f ? INFINITY : value;
+#endif
+}
+
+JAXDNN_SHARED double Tanh(double x) { return std::tanh(x); }
+JAXDNN_SHARED double NormalCdf(double z) { return 0.5 * (1 + std::erf(z * 0.7071067811865476)); }
+
+JAXDNN_SHARED float Tanh(float x) {
+#ifdef __CUDA_ARCH__
+  return std::tanh(x);
+#else
+  const float s = x * x, far = 1 - 2 / (Exp(2 * x) + 1);
+  const float near =
+      x + x * s * (-1 / 3.f + s * (2 / 15.f + s * (-17 / 315.f + s * (62 / 2835.f))));
+  return s < 0.09f ? near : far;
+#endif
+}
+
+JAXDNN_SHARED float NormalCdf(float z) {
+#ifdef __CUDA_ARCH__
+  return 0.5f * (1 + std::erf(z * 0.70710678f));
+#else
+  // Abramowitz and Stegun's formula 7.1.26, which is good to 1.5e-7.
+  const float t = 1 / (1 + 0.3275911f * 0.70710678f * std::abs(z));
+  const float tail =
+      0.5f * Exp(-0.5f * z * z) * t *
+      (0.254829592f +
+       t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  return z < 0 ? tail : 1 - tail;
 #endif
 }
 

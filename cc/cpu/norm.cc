@@ -1,38 +1,64 @@
-// Batch and group norm on the CPU. Sums are kept in double.
+// Batch and group norm, vectorised over channels.
 
 #include "common/norm.h"
 
-#include <algorithm>
 #include <numeric>
 
+#include "cpu/partial_sums.h"
 #include "cpu/targets.h"
-#include "cpu/types.h"
 
 namespace jaxdnn::cpu {
 namespace {
 
-// Rows are worked on in spans of this many channels, which the compiler vectorises.
-constexpr int kSpan = 16;
-
-using Sums = std::vector<double>;
+constexpr int kRun = 64;  // Rows that are summed in the narrower type.
 
 // Replaces each sum by the mean of its run of `pooled` channels.
-void Average(Sums& sums, int64_t pooled, int64_t rows) {
-  for (auto run = sums.begin(); run != sums.end(); run += pooled) {
-    std::fill_n(run, pooled, std::accumulate(run, run + pooled, 0.0) / (pooled * rows));
+template <typename T>
+void Average(const NormProblem<T>& p, double* sums) {
+  for (double* run = sums; run != sums + p.channels; run += p.pooled) {
+    std::fill_n(run, p.pooled, std::accumulate(run, run + p.pooled, 0.0) / (p.pooled * p.rows));
   }
 }
 
-// Calls f(offset in x, first channel, width) for each span of a sample.
+// Calls f(offset in x, offset in the parameters, channel, width) for each span of some rows.
 template <typename T, typename F>
-void ForEachSpan(const NormProblem<T>& p, int64_t sample, F f) {
-  for (int64_t row = sample * p.rows; row < (sample + 1) * p.rows; ++row) {
-    int64_t c = 0;
-    for (; c + kSpan <= p.channels; c += kSpan) {
-      f(row * p.channels + c, c, std::integral_constant<int, kSpan>());
-    }
-    if (c < p.channels) f(row * p.channels + c, c, static_cast<int>(p.channels - c));
+JAXDNN_INLINE void ForEachRowSpan(const NormProblem<T>& p, int64_t sample, int64_t begin,
+                                  int64_t end, F&& f) {
+  const int64_t channels = p.channels;
+  for (int64_t row = sample * p.rows + begin; row < sample * p.rows + end; ++row) {
+    ForEachSpan(channels, [&](int64_t c, auto width) JAXDNN_LAMBDA {
+      f(row * channels + c, sample * channels + c, c, width);
+    });
   }
+}
+
+template <typename T, typename F>
+void ForAllSpans(const Call& call, const NormProblem<T>& p, F f) {
+  ParallelFor(call, p.samples * p.rows, 2 * p.channels, [&](int64_t begin, int64_t end) {
+    for (int64_t sample = begin / p.rows; sample * p.rows < end; ++sample) {
+      const int64_t top = sample * p.rows;
+      ForEachRowSpan(p, sample, Max(begin, top) - top, Min(end - top, p.rows), f);
+    }
+  });
+}
+
+// Two sums for each channel of each sample. terms(offset, parameter, width, first, second) fills
+// a span of each.
+template <typename T, typename Terms>
+std::vector<double> SumPairs(const Call& call, const NormProblem<T>& p, Terms terms) {
+  using A = Wide<T>;
+  return SumRows<A>(call, p.samples, p.rows, 2 * p.channels, 2 * p.channels, kRun,
+                    [&](int64_t sample, int64_t begin, int64_t end, A* sums) {
+                      ForEachRowSpan(p, sample, begin, end,
+                                     [&](int64_t at, int64_t own, int64_t c, auto width)
+                                         JAXDNN_LAMBDA {
+                                           A first[kSpan] = {}, second[kSpan];
+                                           terms(at, own, width, first, second);
+                                           for (int i = 0; i < width; ++i) sums[c + i] += first[i];
+                                           for (int i = 0; i < width; ++i)
+                                             sums[p.channels + c + i] += first[i] * second[i];
+                                         });
+                    });
 }
 
 // The per-channel terms of z = (x - mean) * gain + bias + residual.
@@ -40,64 +66,69 @@ template <typename T>
 struct Affine {
   using A = Wide<T>;
   const NormProblem<T>& p;
-  const A* mean;
   std::vector<A> rstd, gain, bias;
 
-  Affine(const NormProblem<T>& problem, int64_t sample)
-      : p(problem), mean(p.mean + sample * p.channels) {
-    for (int64_t i = sample * p.channels; i < (sample + 1) * p.channels; ++i) {
+  explicit Affine(const NormProblem<T>& problem) : p(problem) {
+    for (int64_t i = 0; i < p.samples * p.channels; ++i) {
       rstd.push_back(p.InverseStd(p.var[i]));
       gain.push_back(rstd.back() * p.Scale(i));
       bias.push_back(p.Bias(i));
     }
   }
 
-  A Centred(int64_t at, int64_t c) const { return A(p.x[at]) - mean[c]; }
+  template <typename Width>
+  JAXDNN_INLINE void Centre(int64_t at, int64_t own, Width width, A (&values)[kSpan]) const {
+    for (int i = 0; i < width; ++i) values[i] = A(p.x[at + i]) - p.mean[own + i];
+  }
 
   template <typename Width>
-  void Apply(int64_t at, int64_t c, Width width, A (&z)[kSpan]) const {
-    for (int i = 0; i < width; ++i) z[i] = Centred(at + i, c + i) * gain[c + i] + bias[c + i];
+  JAXDNN_INLINE void Apply(int64_t at, int64_t own, Width width, A (&z)[kSpan]) const {
+    Centre(at, own, width, z);
+    for (int i = 0; i < width; ++i) z[i] = z[i] * gain[own + i] + bias[own + i];
     if (!p.residual) return;
     for (int i = 0; i < width; ++i) z[i] += A(p.residual[at + i]);
   }
 };
 
+// Sums run over x less a shift, so that nothing large cancels and a constant's mean is exact. The
+// shift is the median of three scattered rows, which one outlier cannot move.
 template <typename T>
-void Measure(const NormProblem<T>& p, int64_t sample) {
+void Measure(const Call& call, const NormProblem<T>& p) {
   using A = Wide<T>;
-  // Measuring from an element of the run makes a constant's mean exact.
-  Sums mean(p.channels), gaps(p.channels), squares(p.channels);
-  for (int64_t c = 0; c < p.channels && p.rows > 0; ++c) {
-    mean[c] = A(p.x[sample * p.rows * p.channels + c - c % p.pooled]);
+  std::vector<A> shift(p.samples * p.channels);
+  for (size_t i = 0; i < shift.size() && p.rows > 0; ++i) {
+    const T* column = p.x + i / p.channels * p.rows * p.channels + i % p.channels - i % p.pooled;
+    auto at = [&](int share) { return A(column[p.rows * share / 1024 * p.channels]); };
+    shift[i] = Clamp(at(541), Min(at(197), at(887)), Max(at(197), at(887)));
   }
-  ForEachSpan(p, sample, [&](int64_t at, int64_t c, auto width) {
-    for (int i = 0; i < width; ++i) gaps[c + i] += A(p.x[at + i]) - mean[c + i];
-  });
-  Average(gaps, p.pooled, p.rows);
-  for (int64_t c = 0; c < p.channels; ++c) mean[c] += gaps[c];
-  ForEachSpan(p, sample, [&](int64_t at, int64_t c, auto width) {
-    for (int i = 0; i < width; ++i) {
-      const double gap = A(p.x[at + i]) - mean[c + i];
-      squares[c + i] += gap * gap;
+  std::vector<double> sums =
+      SumPairs(call, p, [&](int64_t at, int64_t own, auto width, A* gaps, A* again) JAXDNN_LAMBDA {
+        for (int i = 0; i < width; ++i) gaps[i] = again[i] = A(p.x[at + i]) - shift[own + i];
+      });
+  for (int64_t sample = 0; sample < p.samples; ++sample) {
+    double *gaps = sums.data() + 2 * sample * p.channels, *squares = gaps + p.channels;
+    Average(p, gaps), Average(p, squares);
+    for (int64_t c = 0, own = sample * p.channels; c < p.channels; ++c, ++own) {
+      p.mean[own] = shift[own] + gaps[c], p.var[own] = Max(squares[c] - gaps[c] * gaps[c], 0.0);
     }
-  });
-  Average(squares, p.pooled, p.rows);
-  std::copy(mean.begin(), mean.end(), p.mean + sample * p.channels);
-  std::copy(squares.begin(), squares.end(), p.var + sample * p.channels);
+  }
 }
 
 template <typename T>
-void Forward(const NormForward<T>& p, int64_t sample) {
-  if (p.measure) Measure(p, sample);
+void Forward(const Call& call, const NormForward<T>& p) {
+  if (p.measure) Measure(call, p);
   if (!p.y) return;
-  const Affine<T> affine(p, sample);
-  ForEachSpan(p, sample, [&](int64_t at, int64_t c, auto width) {
+  const Affine<T> affine(p);
+  ForAllSpans(call, p, [&](int64_t at, int64_t own, int64_t, auto width) JAXDNN_LAMBDA {
     Wide<T> z[kSpan] = {};
-    affine.Apply(at, c, width, z);
-    for (int first = 0; p.mask && first < width; first += kMaskBits<T>) {
-      uint8_t bits = 0;
-      for (int i = 0; i < kMaskBits<T>; ++i) bits |= (z[first + i] > 0) << i;
-      p.mask[(at + first) / kMaskBits<T>] = bits;
+    affine.Apply(at, own, width, z);
+    if (p.mask) {
+      uint32_t bits = 0;
+      JAXDNN_EACH_LANE
+      for (int i = 0; i < kSpan; ++i) bits |= uint32_t{z[i] > 0} << i;
+      for (int i = 0; i < width / kMaskBits<T>; ++i) {
+        p.mask[at / kMaskBits<T> + i] = bits >> i * kMaskBits<T> & ((1 << kMaskBits<T>)-1);
+      }
     }
     p.activation.Apply(z);
     for (int i = 0; i < width; ++i) p.y[at + i] = T(z[i]);
@@ -105,58 +136,59 @@ void Forward(const NormForward<T>& p, int64_t sample) {
 }
 
 template <typename T>
-void Backward(const NormBackward<T>& p, int64_t sample) {
+void Backward(const Call& call, const NormBackward<T>& p) {
   using A = Wide<T>;
-  const Affine<T> affine(p, sample);
-  auto read_dz = [&](int64_t at, int64_t c, auto width, A(&dz)[kSpan]) {
+  const Affine<T> affine(p);
+  auto read_dz = [&](int64_t at, int64_t own, auto width, A(&dz)[kSpan]) JAXDNN_LAMBDA {
     for (int i = 0; i < width; ++i) dz[i] = A(p.dy[at + i]);
     if (p.mask) {
-      const uint8_t* mask = p.mask + at / kMaskBits<T>;
-      for (int i = 0; i < width; ++i) {
-        dz[i] = mask[i / kMaskBits<T>] >> i % kMaskBits<T> & 1 ? dz[i] : 0;
-      }
+      uint32_t bits = 0;
+      for (int i = 0; i < width / kMaskBits<T>; ++i)
+        bits |= uint32_t{p.mask[at / kMaskBits<T> + i]} << i * kMaskBits<T>;
+      JAXDNN_EACH_LANE
+      for (int i = 0; i < kSpan; ++i) dz[i] = bits >> i & 1 ? dz[i] : 0;
     } else if (p.activation.kind != Activation::kNone) {
       A z[kSpan] = {};
-      affine.Apply(at, c, width, z);
+      affine.Apply(at, own, width, z);
       p.activation.Backward(z, dz);
     }
   };
 
-  const int64_t first = sample * p.channels;
-  Sums offset(p.channels), slope(p.channels);
+  std::vector<A> offset(p.samples * p.channels), slope(offset.size());
   if (p.offset) {
-    std::copy_n(p.offset + first, p.channels, offset.begin());
-    std::copy_n(p.slope + first, p.channels, slope.begin());
+    std::copy_n(p.offset, offset.size(), offset.begin()),
+        std::copy_n(p.slope, slope.size(), slope.begin());
   } else {
-    ForEachSpan(p, sample, [&](int64_t at, int64_t c, auto width) {
-      A dz[kSpan] = {};
-      read_dz(at, c, width, dz);
-      for (int i = 0; i < width; ++i) offset[c + i] += dz[i];
-      for (int i = 0; i < width; ++i) slope[c + i] += dz[i] * affine.Centred(at + i, c + i);
-      for (int i = 0; p.dz && i < width; ++i) p.dz[at + i] = T(dz[i]);
-    });
-    for (int64_t c = 0; c < p.channels; ++c) {
-      p.dbias[first + c] = offset[c];
-      p.dscale[first + c] = slope[c] *= affine.rstd[c];
-      offset[c] *= p.Scale(first + c);
-      slope[c] *= p.Scale(first + c);
+    std::vector<double> sums = SumPairs(
+        call, p,
+        [&](int64_t at, int64_t own, auto width, A(&dz)[kSpan], A(&centred)[kSpan]) JAXDNN_LAMBDA {
+          read_dz(at, own, width, dz);
+          affine.Centre(at, own, width, centred);
+          if (!p.dz) return;
+          for (int i = 0; i < width; ++i) p.dz[at + i] = T(dz[i]);
+        });
+    for (int64_t first = 0; first < p.samples * p.channels; first += p.channels) {
+      double *plain = sums.data() + 2 * first, *tilted = plain + p.channels;
+      for (int64_t c = 0; c < p.channels; ++c) {
+        p.dbias[first + c] = plain[c], p.dscale[first + c] = tilted[c] *= affine.rstd[first + c];
+        plain[c] *= p.Scale(first + c), tilted[c] *= p.Scale(first + c);
+      }
+      Average(p, plain), Average(p, tilted);
+      std::copy_n(plain, p.channels, &offset[first]),
+          std::copy_n(tilted, p.channels, &slope[first]);
     }
-    Average(offset, p.pooled, p.rows);
-    Average(slope, p.pooled, p.rows);
   }
   if (!p.dx) return;
 
-  std::vector<A> shift(p.channels), tilt(p.channels);
-  for (int64_t c = 0; c < p.channels; ++c) {
-    shift[c] = offset[c] * affine.rstd[c];
-    tilt[c] = slope[c] * affine.rstd[c] * affine.rstd[c];
-  }
-  ForEachSpan(p, sample, [&](int64_t at, int64_t c, auto width) {
-    A dx[kSpan] = {};
-    read_dz(at, c, width, dx);
-    for (int i = 0; i < width; ++i) dx[i] *= affine.gain[c + i];
-    for (int i = 0; !p.frozen && i < width; ++i) {
-      dx[i] -= shift[c + i] + tilt[c + i] * affine.Centred(at + i, c + i);
+  for (size_t i = 0; i < offset.size(); ++i)
+    offset[i] *= affine.rstd[i], slope[i] *= affine.rstd[i] * affine.rstd[i];
+  ForAllSpans(call, p, [&](int64_t at, int64_t own, int64_t, auto width) JAXDNN_LAMBDA {
+    A dx[kSpan] = {}, centred[kSpan];
+    read_dz(at, own, width, dx);
+    for (int i = 0; i < width; ++i) dx[i] *= affine.gain[own + i];
+    if (!p.frozen) {
+      affine.Centre(at, own, width, centred);
+      for (int i = 0; i < width; ++i) dx[i] -= offset[own + i] + slope[own + i] * centred[i];
     }
     for (int i = 0; i < width; ++i) p.dx[at + i] = T(dx[i]);
   });
@@ -165,16 +197,13 @@ void Backward(const NormBackward<T>& p, int64_t sample) {
 }  // namespace
 
 void Norm(const Call& call) {
-  DispatchFloat(call.Get("x").type, [&](auto tag) {
-    const NormForward<typename decltype(tag)::Type> problem(call);
-    for (int64_t sample = 0; sample < problem.samples; ++sample) Forward(problem, sample);
-  });
+  DispatchFloat(call.Get("x").type,
+                [&](auto tag) { Forward(call, NormForward<typename decltype(tag)::Type>(call)); });
 }
 
 void NormGrad(const Call& call) {
   DispatchFloat(call.Get("x").type, [&](auto tag) {
-    const NormBackward<typename decltype(tag)::Type> problem(call);
-    for (int64_t sample = 0; sample < problem.samples; ++sample) Backward(problem, sample);
+    Backward(call, NormBackward<typename decltype(tag)::Type>(call));
   });
 }
 

@@ -4,13 +4,11 @@
 
 #include "common/strided.h"
 #include "cpu/parallel.h"
+#include "cpu/simd.h"
 #include "cpu/targets.h"
-#include "cpu/types.h"
 
 namespace jaxdnn::cpu {
 namespace {
-
-constexpr int kSpan = 64;  // Elements along the fastest axis that are worked on together.
 
 // The start of a span.
 struct Point {

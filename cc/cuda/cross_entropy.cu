@@ -1,35 +1,15 @@
 // Softmax cross-entropy of the rows of (rows, classes). The probabilities are never stored.
 
+#include "common/cross_entropy.h"
 #include "cuda/softmax.cuh"
 #include "cuda/targets.h"
 
 namespace jaxdnn::cuda {
 namespace {
 
-// This label gives 0. Any other that is no class gives NaN.
-constexpr int kIgnored = -1;
-
-template <typename T>
-struct Problem {
-  const T* x;
-  const int32_t* labels;
-  Wide<T>*loss, *top, *total;  // In the backward pass, `loss` is its gradient.
-  Wide<T> smoothing;
-
-  Problem(const Call& call, std::string_view loss_name) : smoothing(call.Real("smoothing")) {
-    const Buffer& logits = call.Get("x");
-    const Shape rows = {logits.shape[0]};
-    x = static_cast<const T*>(logits.data);
-    labels = call.Data<int32_t>("labels", DType::kI32, rows);
-    loss = call.Data<Wide<T>>(loss_name, Widen(logits.type), rows);
-    top = call.Data<Wide<T>>("top", Widen(logits.type), rows);
-    total = call.Data<Wide<T>>("total", Widen(logits.type), rows);
-  }
-};
-
 template <typename T, int V>
 __global__ void __launch_bounds__(kMostRowThreads, 2)
-    CrossEntropyKernel(const __grid_constant__ RowPlan plan, const Problem<T> p) {
+    CrossEntropyKernel(const __grid_constant__ RowPlan plan, const CrossEntropyProblem<T> p) {
   using A = Wide<T>;
   const Row<T, V> row(plan);
   const int label = row.Exists() ? p.labels[row.index] : kIgnored;
@@ -47,7 +27,8 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
 
 template <typename T, int V>
 __global__ void __launch_bounds__(kMostRowThreads, 2)
-    CrossEntropyGradKernel(const __grid_constant__ RowPlan plan, const Problem<T> p, T* dx) {
+    CrossEntropyGradKernel(const __grid_constant__ RowPlan plan, const CrossEntropyProblem<T> p,
+                           T* dx) {
   using A = Wide<T>;
   const Row<T, V> row(plan, false);
   if (!row.Exists()) return;
@@ -75,7 +56,8 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
 void CrossEntropy(const Call& call) {
   DispatchRows(call, call.Get("x", 2), [&](auto vector, const RowPlan& plan) {
     using T = typename decltype(vector)::Type;
-    Launch(call, CrossEntropyKernel<T, vector.V>, plan.grid, plan, Problem<T>(call, "y"));
+    Launch(call, CrossEntropyKernel<T, vector.V>, plan.grid, plan,
+           CrossEntropyProblem<T>(call, "y"));
   });
 }
 
@@ -83,8 +65,8 @@ void CrossEntropyGrad(const Call& call) {
   const Buffer& x = call.Get("x", 2);
   DispatchRows(call, x, [&](auto vector, const RowPlan& plan) {
     using T = typename decltype(vector)::Type;
-    Launch(call, CrossEntropyGradKernel<T, vector.V>, plan.grid, plan, Problem<T>(call, "dy"),
-           call.Data<T>("dx", x.type, x.shape));
+    Launch(call, CrossEntropyGradKernel<T, vector.V>, plan.grid, plan,
+           CrossEntropyProblem<T>(call, "dy"), call.Data<T>("dx", x.type, x.shape));
   });
 }
 

@@ -1,7 +1,7 @@
 // Layer norm over the rows of (rows, width). The backward pass finds dx along the rows, and then
 // the parameters' gradients down the columns.
 
-#include "common/activation.h"
+#include "common/layer_norm.h"
 #include "cuda/column.cuh"
 #include "cuda/row.cuh"
 #include "cuda/targets.h"
@@ -11,41 +11,15 @@ namespace {
 
 constexpr int kRing = 4;
 
-template <typename T>
-struct Problem {
-  using A = Wide<T>;
-
-  Activation activation;
-  int64_t rows;  // In a group.
-  const T *x, *residual, *dy;
-  const A *scale, *bias;
-  A *mean, *rstd, *dscale, *dbias;
-  T *y, *dx, *dz;  // dz is the gradient before the activation.
-
-  explicit Problem(const Call& call) : activation(call) {
-    const Buffer& input = call.Get("x");
-    rows = input.shape[0];
-    auto full = [&](const char* name) { return call.Optional<T>(name, input.type, input.shape); };
-    auto wide = [&](const char* name) {
-      return call.Optional<A>(name, Widen(input.type), {input.shape[1]});
-    };
-    x = full("x"), residual = full("residual"), dy = full("dy");
-    y = full("y"), dx = full("dx"), dz = full("dz");
-    scale = wide("scale"), bias = wide("bias"), dscale = wide("dscale"), dbias = wide("dbias");
-    mean = call.Data<A>("mean", Widen(input.type), {rows});
-    rstd = call.Data<A>("rstd", Widen(input.type), {rows});
-  }
-};
-
 // The terms of z = n * scale + bias + residual, for one row.
 template <typename T, int V>
 struct Affine {
   using A = Wide<T>;
-  const Problem<T>& p;
+  const LayerNormProblem<T>& p;
   const Row<T, V>& row;
   int64_t parameters;
 
-  __device__ Affine(const Problem<T>& problem, const Row<T, V>& row, int64_t width)
+  __device__ Affine(const LayerNormProblem<T>& problem, const Row<T, V>& row, int64_t width)
       : p(problem), row(row), parameters(row.index < p.rows ? 0 : row.index / p.rows * width) {}
 
   __device__ __forceinline__ void Scale(int column, A (&values)[V]) const {
@@ -65,8 +39,8 @@ struct Affine {
 
 template <typename T, int V>
 __global__ void __launch_bounds__(kMostRowThreads, 2)
-    LayerNormKernel(const __grid_constant__ RowPlan plan, const __grid_constant__ Problem<T> p,
-                    Wide<T> eps) {
+    LayerNormKernel(const __grid_constant__ RowPlan plan,
+                    const __grid_constant__ LayerNormProblem<T> p, Wide<T> eps) {
   using A = Wide<T>;
   using Moments = Tuple<A, 3>;  // The count, the mean, and the sum of squared deviations.
   const Row<T, V> row(plan);
@@ -112,7 +86,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
 template <typename T, int V>
 __global__ void __launch_bounds__(kMostRowThreads)
     LayerNormGradKernel(const __grid_constant__ RowPlan plan,
-                        const __grid_constant__ Problem<T> p) {
+                        const __grid_constant__ LayerNormProblem<T> p) {
   using A = Wide<T>;
   const Row<T, V> row(plan);
   const Affine<T, V> affine(p, row, plan.width);
@@ -154,7 +128,7 @@ __global__ void __launch_bounds__(kMostRowThreads)
 template <typename T, int V>
 __global__ void __launch_bounds__(kColumnThreads, 1)
     LayerNormSumsKernel(const __grid_constant__ ColumnPlan plan,
-                        const __grid_constant__ Problem<T> p) {
+                        const __grid_constant__ LayerNormProblem<T> p) {
   using A = Wide<T>;
   using P = Pack<T, V>;
   const Slots<A, kRing> means(0, kRing), rstds(kSpareSlots / 2, kRing);
@@ -188,19 +162,18 @@ void LayerNorm(const Call& call) {
   Require(call.Has("y"), "the buffer y is missing");
   DispatchRows(call, call.Get("x", 2), [&](auto vector, const RowPlan& plan) {
     using T = typename decltype(vector)::Type;
-    Launch(call, LayerNormKernel<T, vector.V>, plan.grid, plan, Problem<T>(call), call.Real("eps"));
+    Launch(call, LayerNormKernel<T, vector.V>, plan.grid, plan, LayerNormProblem<T>(call),
+           call.Real("eps"));
   });
 }
 
 void LayerNormGrad(const Call& call) {
   const Buffer& x = call.Get("x", 2);
-  Require(call.Has("dy") && call.Has("dx") && call.Has("dscale") == call.Has("dbias") &&
-              call.Has("dz") == (Activation(call).kind != Activation::kNone),
-          "it takes dy, and returns dx, dz if there is an activation, and both sums or neither");
+  RequireLayerNormGradients(call);
   DispatchRows(call, x, [&](auto vector, const RowPlan& plan) {
     using T = typename decltype(vector)::Type;
     constexpr int V = vector.V;
-    const Problem<T> p(call);
+    const LayerNormProblem<T> p(call);
     Launch(call, LayerNormGradKernel<T, V>, plan.grid, plan, p);
     if (!call.Has("dscale")) return;
     const ColumnPlan columns = PlanColumns(

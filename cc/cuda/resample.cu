@@ -1,17 +1,8 @@
-// A sparse matrix along each spatial axis of (batch, d, h, w, channels): average pools, resizes
-// and, with the matrices transposed, their gradients.
-//
-// Along d and w, output o is the sum of weights[o, k] * x[starts[o] + k]. A thread computes kRows
-// outputs along h, which share their sums along w, so there the tables describe blocks of rows:
-// output kRows * b + r is the sum of weights[b, k, r] * x[starts[b] + k]. A weight of zero skips
-// its input, which may be infinite. Every group has the same tables.
-//
-// With two or three axes, x and y may differ in their channels. The narrower lies in the wider from
-// `first_channel` on, and the other channels of a wider y are those of `skip`.
+// The map of cc/common/resample.h.
 
 #include <numeric>
 
-#include "common/window.h"
+#include "common/resample.h"
 #include "cuda/indexer.cuh"
 #include "cuda/intrinsics.cuh"
 #include "cuda/lookahead.cuh"
@@ -21,36 +12,8 @@
 namespace jaxdnn::cuda {
 namespace {
 
-constexpr int kRows = 4;
+constexpr int kRows = kResampleRows;
 constexpr int kThreads = 128;
-
-template <typename A>
-struct Table {
-  int in, out, taps;
-  const int32_t* starts;
-  const A* weights;
-
-  Table(const Call& call, const std::string& axis, int64_t inputs, int64_t outputs, int block)
-      : in(inputs), out(outputs) {
-    const Buffer& given = call.Get("weights_" + axis, 3);
-    const int64_t blocks = CeilDiv(outputs, block);
-    Require(Max(inputs, outputs) < kLongestAxis && given.shape[1] <= inputs && given.shape[1] > 0,
-            "the table of axis ", axis, " does not fit x");
-    taps = given.shape[1];
-    starts = call.Data<int32_t>("starts_" + axis, DType::kI32, {blocks});
-    weights = call.Data<A>(given.name, Widen(call.Get("x").type), {blocks, taps, block});
-  }
-
-  __device__ int Start(int i) const { return Clamp(starts[i], 0, in - taps); }
-};
-
-template <typename A>
-struct Problem {
-  Table<A> d, h, w;
-  int x_channels, y_channels;
-  int x_first, y_first, channels;  // Those that are mapped.
-  const void* skip;
-};
 
 // Adds a row of the input to the outputs that take a share of it.
 template <typename A, int V>
@@ -89,8 +52,9 @@ __device__ __forceinline__ void SumRows(const In* from, int64_t pitch, const Wid
 // with one, w too: finding their taps would cost more than the arithmetic.
 template <typename In, typename Out, int V, int kAxes, int kTaps>
 __global__ void __launch_bounds__(kThreads)
-    ResampleKernel(const __grid_constant__ Problem<Wide<In>> p, const Indexer<kAxes + 1> indexer,
-                   const In* __restrict__ x, Out* __restrict__ y, const Lookahead lookahead) {
+    ResampleKernel(const __grid_constant__ ResampleProblem<Wide<In>> p,
+                   const Indexer<kAxes + 1> indexer, const In* __restrict__ x, Out* __restrict__ y,
+                   const Lookahead lookahead) {
   using A = Wide<In>;
   lookahead.Prefetch();
   int64_t n;
@@ -180,12 +144,7 @@ void Resample(const Call& call) {
   const Buffer &x = call.Get("x", 5), &y = call.Get("y", 5);
   const int64_t channels = Min(x.shape[4], y.shape[4]), widest = Max(x.shape[4], y.shape[4]);
   const int64_t first = call.Integer("first_channel"), axes = call.Integer("axes");
-  Require(x.shape[0] == y.shape[0] && widest < kLongestAxis / 4 && first >= 0 &&
-              first + channels <= widest && (axes == 2 || axes == 3 || channels == widest),
-          "x and y do not fit together");
-  const bool joins = y.shape[4] > channels;
-  Shape skip_shape = y.shape;
-  skip_shape[4] -= channels;
+  Require(axes == 2 || axes == 3 || channels == widest, "one axis takes no other channels");
   // Half precision may pass through float32 between two calls that each take one axis.
   const DType narrow = SizeOf(x.type) < SizeOf(y.type) ? x.type : y.type;
   Require(Widen(x.type) == Widen(y.type) &&
@@ -195,17 +154,9 @@ void Resample(const Call& call) {
     using T = typename decltype(vector)::Type;
     using A = Wide<T>;
     constexpr int V = vector.V;
-    const Problem<A> p = {{call, "d", x.shape[1], y.shape[1], 1},
-                          {call, "h", x.shape[2], y.shape[2], kRows},
-                          {call, "w", x.shape[3], y.shape[3], 1},
-                          static_cast<int>(x.shape[4]),
-                          static_cast<int>(y.shape[4]),
-                          static_cast<int>(joins ? 0 : first),
-                          static_cast<int>(joins ? first : 0),
-                          static_cast<int>(channels),
-                          joins ? call.Data<void>("skip", y.type, skip_shape) : nullptr};
+    const ResampleProblem<A> p(call, x, y);
     // Where threads have many rows to read, they keep memory busy by themselves.
-    const Buffer& read = joins ? call.Get("skip") : x;
+    const Buffer& read = p.skip ? call.Get("skip") : x;
     const int64_t ahead = read.size() <= y.size() ? call.groups * read.bytes() : 0;
     auto launch = [&](auto in, auto out, auto axes, auto taps) {
       using In = typename decltype(in)::Type;

@@ -21,6 +21,12 @@ Native = Callable[[Site, Any, Arrays], Mapping[str, Any]]
 Natives = Mapping[tuple[str, str], Native]  # By platform and implementation, in order of choice.
 JvpRule = Callable[[Call, Arrays, Arrays], tuple[Arrays, Arrays]]
 
+
+def own(native: Native) -> Natives:
+    """For a native that has a target on both platforms."""
+    return {("cpu", "native"): native, ("cuda", "native"): native}
+
+
 KERNELS: dict[Primitive, "Kernel"] = {}
 
 

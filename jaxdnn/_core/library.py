@@ -1,7 +1,8 @@
 """Loads the native modules and registers their targets with XLA."""
 
 import functools
-import importlib
+import importlib.util
+import os
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
@@ -19,6 +20,23 @@ except ImportError as error:
         " and run Python outside the source folder, or install it with `pip install -e .`."
     ) from error
 
+
+def instruction_sets() -> list[str]:
+    """Those that this machine has and this build has a module for, the widest first."""
+    built = lambda name: importlib.util.find_spec(f"jaxdnn._cpu_{name}")
+    return [*filter(built, _cpu.instruction_sets), "portable"]
+
+
+def _widest_cpu_module() -> tuple[str, ModuleType]:
+    """`JAXDNN_CPU` names a narrower one."""
+    usable = instruction_sets()
+    if (name := os.getenv("JAXDNN_CPU") or usable[0]) not in usable:
+        raise ValueError(f"JAXDNN_CPU is {name!r}; on this machine it must be one of {usable}")
+    return name, _cpu if name == "portable" else importlib.import_module(f"jaxdnn._cpu_{name}")
+
+
+INSTRUCTION_SET, _cpu_kernels = _widest_cpu_module()
+
 cuda: ModuleType | None
 try:
     cuda, _cuda_failure = importlib.import_module("jaxdnn._cuda"), ""
@@ -31,7 +49,7 @@ BUILD_ID: int = _cpu.build_id
 
 
 def _register() -> None:
-    tables = {"cpu": _cpu.targets, "CUDA": cuda.targets if cuda else {}}
+    tables = {"cpu": _cpu_kernels.targets, "CUDA": cuda.targets if cuda else {}}
     for platform, table in tables.items():
         for name, stages in table.items():
             jax.ffi.register_ffi_target(name, stages, platform)

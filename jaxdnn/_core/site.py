@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -11,6 +12,13 @@ from jaxdnn._core import ffi, library
 from jaxdnn._core.call import Call
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.partition import Shards
+
+# The other CPU targets get half precision as float32, which is what they would compute in.
+_READ_HALF_ON_THE_CPU = ("norm", "norm_grad", "map", "reduce", "transpose", "optimize")
+
+
+def _widened(dtype: Any) -> np.dtype:
+    return np.dtype(np.float32 if dtype in (jax.numpy.bfloat16, np.float16) else dtype)
 
 
 @dataclass(frozen=True)
@@ -68,6 +76,10 @@ class Site:
             buffers = tuple((k, np.dtype(a.dtype).name, a.shape) for k, a in (given | made).items())
             if refusal := library.cudnn_refusal(f"jaxdnn_{name}", buffers, ffi.encode(attributes)):
                 raise Unsupported(refusal)
+        types = {key: np.dtype(like.dtype) for key, like in made.items()}
+        if self.platform == "cpu" and name not in _READ_HALF_ON_THE_CPU:
+            given = {key: a.astype(_widened(a.dtype)) for key, a in given.items()}
+            made = {k: jax.ShapeDtypeStruct(a.shape, _widened(a.dtype)) for k, a in made.items()}
         custom_call = ffi.CustomCall(
             f"jaxdnn_{name}",
             tuple(given),
@@ -77,4 +89,4 @@ class Site:
             tuple((a, b) for a, b in (aliases or {}).items() if a in given and b in made),
             workspace,
         )
-        return custom_call(*given.values())
+        return {key: a.astype(types[key]) for key, a in custom_call(*given.values()).items()}

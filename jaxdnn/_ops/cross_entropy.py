@@ -9,12 +9,12 @@ from jax.typing import ArrayLike
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops.arguments import Checker, in_range, like, wide_type, widen
 from jaxdnn._ops.rows import leading_ndim, native_rows
 
-# What labels become, besides a class. As in cc/cuda/cross_entropy.cu.
+# What labels become, besides a class. As in cc/common/cross_entropy.h.
 _IGNORED, _INVALID = -1, -2
 
 
@@ -71,11 +71,8 @@ def _native_gradient(site: Site, spec: CrossEntropySpec, a: Arrays) -> Mapping[s
     return dict(dx=rows.restore(out["dx"]))
 
 
-_CUDA = ("cuda", "native")
-_KERNEL = Kernel(
-    "softmax_cross_entropy", _definition, {_CUDA: _native}, batched="x labels y top total"
-)
-Backward(_KERNEL, _gradient_definition, {_CUDA: _native_gradient}, saves="x labels top total")
+_KERNEL = Kernel("softmax_cross_entropy", _definition, own(_native), batched="x labels y top total")
+Backward(_KERNEL, _gradient_definition, own(_native_gradient), saves="x labels top total")
 
 
 def softmax_cross_entropy(

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.derivatives import Backward
 from jaxdnn._core.errors import Unsupported
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.arguments import like, wide_type, widen
@@ -116,7 +116,7 @@ def _cudnn_gradient(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, A
 
 
 def activation_kernel(name: str, with_cudnn: bool = True) -> tuple[Kernel, Backward]:
-    forward = {("cuda", "native"): _native} | ({("cuda", "cudnn"): _cudnn} if with_cudnn else {})
+    forward = dict(own(_native)) | ({("cuda", "cudnn"): _cudnn} if with_cudnn else {})
     backward = {key: _native_gradient if key[1] == "native" else _cudnn_gradient for key in forward}
     kernel = Kernel(name, _definition, forward, batched="x residual y")
     return kernel, Backward(kernel, _gradient_definition, backward, saves=_saves)

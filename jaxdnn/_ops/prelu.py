@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.arguments import Checker, widen
@@ -61,9 +61,8 @@ def _native_gradient(site: Site, spec: PreluSpec, a: Arrays) -> Mapping[str, Arr
     return gradients | ({"dx": rows.restore(out["dx"])} if site.wants("dx") else {})
 
 
-_CUDA = ("cuda", "native")
-_KERNEL = Kernel("prelu", _definition, {_CUDA: _native}, batched="x y")
-Backward(_KERNEL, _gradient_definition, {_CUDA: _native_gradient}, saves="x slope")
+_KERNEL = Kernel("prelu", _definition, own(_native), batched="x y")
+Backward(_KERNEL, _gradient_definition, own(_native_gradient), saves="x slope")
 
 
 def prelu(

@@ -37,12 +37,14 @@ class Rows:
 
 
 def native_rows(site: Site, x: Array, axes: tuple[int, ...]) -> Rows:
-    """The rows for a kernel built on cc/cuda/row.cuh."""
+    """The rows for a kernel built on cc/cuda/row.cuh or cc/cpu/row.h."""
     rows = Rows(x, axes)
     if rows.width >= 2**30:
         raise Unsupported("a row must have fewer than 2**30 elements")
     if rows.transposes:
         site.yield_to_next("the reduced axes are not last, and XLA needs no transposes")
-    if rows.width * x.dtype.itemsize % 16:
+    if site.platform == "cpu" and rows.width < 32:
+        site.yield_to_next("the rows are too short for its vectors")
+    if site.platform == "cuda" and rows.width * x.dtype.itemsize % 16:
         site.yield_to_next("the rows do not fill 16-byte vectors")
     return rows

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
 from jaxdnn._core.errors import Unsupported
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops.arguments import Checker, widen
 from jaxdnn._ops.rows import Rows, leading_ndim, native_rows
@@ -78,8 +78,8 @@ def _cudnn_gradient(site: Site, spec: SoftmaxSpec, a: Arrays) -> Mapping[str, Ar
 
 
 def _kernel(name: str) -> Kernel:
-    forward = {("cuda", "native"): _native, ("cuda", "cudnn"): _cudnn}
-    backward = {("cuda", "native"): _native_gradient, ("cuda", "cudnn"): _cudnn_gradient}
+    forward = {**own(_native), ("cuda", "cudnn"): _cudnn}
+    backward = {**own(_native_gradient), ("cuda", "cudnn"): _cudnn_gradient}
     kernel = Kernel(name, _definition, forward, batched="x where y")
     Backward(kernel, _gradient_definition, backward, saves="y where?")
     return kernel

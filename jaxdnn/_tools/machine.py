@@ -49,6 +49,7 @@ def info() -> dict[str, str | None]:
     return {
         "jaxdnn": __version__,
         "build": f"{library.BUILD_ID:015x}",
+        "cpu": library.INSTRUCTION_SET,
         "python": platform.python_version(),
         "jax": jax.__version__,
         "jaxlib": importlib.metadata.version("jaxlib"),

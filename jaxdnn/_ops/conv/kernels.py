@@ -57,6 +57,7 @@ def _family(**names: str) -> dict[str, Kernel]:
             name,
             partial(_with_copy, partial(definition, result)),
             {
+                ("cpu", "native"): partial(_with_copy, partial(natives.on_the_cpu, result)),
                 ("cuda", "native"): partial(_with_copy, partial(natives.native, result)),
                 ("cuda", "cudnn"): partial(_with_copy, partial(natives.cudnn, result)),
             },

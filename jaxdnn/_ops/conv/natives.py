@@ -1,4 +1,4 @@
-"""Convolutions on the GPU: which rewrites and which target serve each problem."""
+"""Which rewrites and which target serve each problem."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -81,12 +81,12 @@ class _Pass:
         shapes = {name: solid.shape(name, batch) for name in "xwy"}
         shapes |= {"residual": shapes[self.result], "bias": shapes[self.result][-1:]}
         options: dict[str, Any] = {}
-        if self.family == "depthwise":
-            if self.result == "w":
-                partial_sum = math.prod(shapes["w"]) * wide_type(dtype).itemsize
-                wanted = min(1024 * partial_sum, 16 * _MIB)
-                options["workspace"] = self.site.workspace(wanted, needed=partial_sum)
-        else:
+        on_gpu = self.site.platform == "cuda"
+        if on_gpu and self.family == "depthwise" and self.result == "w":
+            partial_sum = math.prod(shapes["w"]) * wide_type(dtype).itemsize
+            wanted = min(1024 * partial_sum, 16 * _MIB)
+            options["workspace"] = self.site.workspace(wanted, needed=partial_sum)
+        if on_gpu and self.family != "depthwise":
             options["layouts"] = {"w": _OUTPUTS_FIRST}
         if self.family == "cudnn_conv":
             options |= dict(
@@ -146,8 +146,9 @@ def _cudnn_workspace(spec: ConvSpec, shapes: Mapping[str, tuple[int, ...]], dtyp
     size = 32 * _MIB + 8 * math.prod(shapes["w"])
     for name, channels in (("x", spec.inputs), ("y", spec.outputs)):
         width = channels // spec.groups
-        converted = spec.groups > 1 and dtype == jnp.float32  # To TF32, by a pass of its own.
-        if width > 1 and (width % 8 or converted):
+        # Other groups are converted to TF32, or sliced apart, by passes of their own.
+        direct = dtype.itemsize == 2 and spec.inputs == spec.outputs and width in (8, 16, 32)
+        if width > 1 and (width % 8 or (spec.groups > 1 and not direct)):
             size += math.prod(shapes[name]) // width * (width + -width % 8) * dtype.itemsize
     return size
 
@@ -189,6 +190,20 @@ def native(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, A
     return _pooled(site, result, solver.rewritten(spec, a, [rewrites.pad_explicitly, *steps]))
 
 
+def on_the_cpu(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
+    positions = _batch(a)[0] * math.prod(axis.out for axis in spec.axes)
+    if not spec.axes or (spec.is_pointwise and positions < 32):
+        site.yield_to_next("XLA's matrix product is as fast")
+    depthwise = 1 < spec.groups == spec.inputs
+    steps: list[Rewriter] = [rewrites.pad_explicitly]
+    if depthwise:
+        steps.append(rewrites.repeat_channels)
+    elif result == "x" and spec.inputs < 8:  # The result's channels are what fills the vectors.
+        steps.append(rewrites.space_to_depth)
+    solver = _Pass(site, result, "depthwise" if depthwise else "conv")
+    return _pooled(site, result, solver.rewritten(spec, a, steps))
+
+
 def _is_a_convolution_too(spec: ConvSpec, a: Arrays) -> bool:
     """In TF32, the forward engines are the faster."""
     plain = all(
@@ -202,6 +217,8 @@ def cudnn(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Ar
     if not spec.axes:
         site.yield_to_next("XLA's matrix products fuse their epilogue too")
     solver, dtype = _Pass(site, result, "cudnn_conv"), _dtype(a)
+    if spec.is_pointwise and all(n * dtype.itemsize % 16 for n in (spec.inputs, spec.outputs)):
+        site.yield_to_next("XLA's matrix product needs no padded copies")
     steps: list[Rewriter] = []
     # Tensor cores want 16 bytes of channels, and the data gradient is slow at large strides.
     large_stride = result == "x" and any(axis.stride > 2 for axis in spec.axes)
@@ -209,6 +226,8 @@ def cudnn(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Ar
         steps.append(rewrites.space_to_depth)
     if spec.groups == 1 and dtype != jnp.float64:
         steps.append(partial(rewrites.round_channels, multiple=16 // dtype.itemsize))
+    elif dtype.itemsize == 2:
+        steps.append(rewrites.widen_groups)
 
     def solve(spec: ConvSpec, a: Arrays) -> Array:
         try:

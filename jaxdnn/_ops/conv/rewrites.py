@@ -95,6 +95,22 @@ def round_channels(spec: ConvSpec, multiple: int) -> Rewrite | None:
     return Rewrite(f"channels padded to a multiple of {multiple}", new, maps)
 
 
+def widen_groups(spec: ConvSpec) -> Rewrite | None:
+    """cuDNN's fast engines for groups take 4, 8, 16 or 32 channels in each."""
+    width = spec.inputs // spec.groups
+    wider = 1 << (width - 1).bit_length()
+    if spec.inputs != spec.outputs or spec.groups == 1 or not 2 < width < wider <= 32:
+        return None
+
+    def widen(a: Array) -> Array:
+        split = a.reshape(*a.shape[:-1], spec.groups, width)
+        return _pad(split, -1, [(0, wider - width)]).reshape(*a.shape[:-1], -1)
+
+    new = replace(spec, inputs=spec.groups * wider, outputs=spec.groups * wider)
+    maps = {"x": widen, "y": widen, "w": lambda w: widen(_pad(w, -2, [(0, wider - width)]))}
+    return Rewrite(f"groups padded to {wider} channels", new, maps)
+
+
 def repeat_channels(spec: ConvSpec) -> Rewrite | None:
     """Turns a depthwise convolution with a channel multiplier into one without."""
     times = spec.outputs // spec.inputs

@@ -174,6 +174,10 @@ def _group_backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
         count = max(width * math.prod(a.x.shape[axis] for axis in others), 1)
         return spec.spread(jnp.repeat(total / count, width, -1), a.x)
 
+    # Computing dz again is faster than storing it, which XLA would choose.
+    x, dy, dbias = lax.optimization_barrier((a.x, a.dy, dbias))
+    a, centred = Arrays(a, x=x, dy=dy), widen(x) - spec.spread(mean, x)
+    dz = undo_activation(spec, a, normalise(spec, a, mean, var))
     dx = (
         dz * spec.spread(gain, a.x)
         - average(gain * dbias)

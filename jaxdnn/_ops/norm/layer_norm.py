@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops import activation as activations
 from jaxdnn._ops.activation import Activation, ActivationLike
@@ -87,9 +87,8 @@ def _native_gradient(site: Site, spec: LayerNormSpec, a: Arrays) -> Mapping[str,
     return gradients | dict(dx=rows.restore(out["dx"]), dresidual=dresidual)
 
 
-_CUDA = ("cuda", "native")
-_KERNEL = Kernel("layer_norm", _definition, {_CUDA: _native}, batched="x residual y mean rstd")
-Backward(_KERNEL, _gradient_definition, {_CUDA: _native_gradient}, saves=_saves)
+_KERNEL = Kernel("layer_norm", _definition, own(_native), batched="x residual y mean rstd")
+Backward(_KERNEL, _gradient_definition, own(_native_gradient), saves=_saves)
 
 
 def layer_norm(

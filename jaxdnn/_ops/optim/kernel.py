@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxdnn._core.call import Arrays
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops.arguments import widen
 
@@ -71,8 +71,7 @@ def _native(site: Site, spec: UpdateSpec, a: Arrays) -> Mapping[str, Array]:
 
 
 def _kernel(name: str) -> Kernel:
-    natives = {(platform, "native"): _native for platform in ("cpu", "cuda")}
-    return Kernel(name, _definition, natives, batched="numbers", independent=False)
+    return Kernel(name, _definition, own(_native), batched="numbers", independent=False)
 
 
 _KERNELS = {True: _kernel("adam_update"), False: _kernel("sgd_update")}

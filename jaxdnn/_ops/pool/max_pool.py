@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from jaxdnn._core import settings
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops import window as windows
 from jaxdnn._ops.arguments import Checker, Layout, like, widen
@@ -163,9 +163,8 @@ def _native_gradient(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, A
 
 
 def _kernel(name: str) -> Kernel:
-    own = [("cpu", "native"), ("cuda", "native")]
-    forward = dict.fromkeys(own, _native) | {("cuda", "cudnn"): cudnn.maximum}
-    backward = dict.fromkeys(own, _native_gradient) | {("cuda", "cudnn"): cudnn.maximum_gradient}
+    forward = {**own(_native), ("cuda", "cudnn"): cudnn.maximum}
+    backward = {**own(_native_gradient), ("cuda", "cudnn"): cudnn.maximum_gradient}
     kernel = Kernel(name, _definition, forward, batched="x y winner")
     saves = lambda spec, _: "x y" if spec.keeps_input else "winner"
     Backward(kernel, _gradient_definition, backward, saves=saves)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops.arguments import Checker, in_range, like
 from jaxdnn._ops.pool.max_pool import scatter_channels
@@ -65,9 +65,8 @@ def _native_gradient(site: Site, spec: UnpoolSpec, a: Arrays) -> Mapping[str, Ar
     return dict(dx=out["dx"].reshape(a.indices.shape))
 
 
-_CUDA = ("cuda", "native")
-_KERNEL = Kernel("max_unpool", _definition, {_CUDA: _native}, batched="x indices y written")
-Backward(_KERNEL, _gradient_definition, {_CUDA: _native_gradient}, saves="indices written")
+_KERNEL = Kernel("max_unpool", _definition, own(_native), batched="x indices y written")
+Backward(_KERNEL, _gradient_definition, own(_native_gradient), saves="indices written")
 
 
 def max_unpool(

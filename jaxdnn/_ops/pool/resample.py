@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import multilinear
 from jaxdnn._core.errors import Unsupported
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops.arguments import Layout, like, wide_type, widen
 from jaxdnn._ops.pool import cudnn
@@ -22,7 +22,7 @@ from jaxdnn._ops.pool.taps import AxisMap, Taps, in_blocks, taps
 from jaxdnn._ops.window import as_5d
 
 _MOST_UNROLLED_TAPS = 4
-_ROWS = 4  # kRows in cc/cuda/resample.cu.
+_ROWS = 4  # kResampleRows in cc/common/resample.h.
 _SAME = Taps(np.zeros(1, np.int64), np.ones((1, 1)))
 
 
@@ -44,6 +44,9 @@ def _sums_tiles(table: Taps, size: int) -> bool:
 def _along(x: Array, axis: int, table: Taps) -> Array:
     (out, count), size = table.weights.shape, x.shape[axis]
     before, after, weight = x.shape[:axis], x.shape[axis + 1 :], float(table.weights[0, 0])
+    if _sums_tiles(table, size) and count <= _MOST_UNROLLED_TAPS:
+        terms = [lax.slice_in_dim(x, k, size, count, axis) for k in range(count)]
+        return sum(terms[1:], terms[0]) * weight
     if _sums_tiles(table, size):
         return x.reshape(*before, out, count, *after).sum(axis + 1) * weight
     if count == 1 and _is_uniform(table, np.arange(size).repeat(out // size)):
@@ -139,7 +142,7 @@ def _native(result: str, site: Site, spec: ResampleSpec, a: Arrays) -> Mapping[s
     tables, wide = [taps(recipe, result == "x") for recipe in spec.maps], wide_type(x.dtype)
     if len(tables) == 1:
         y = _launch_along(site, x, 1, tables[0], x.dtype)
-    elif len(tables) == 2 and x.shape[-1] * x.dtype.itemsize % 16:
+    elif site.platform == "cuda" and len(tables) == 2 and x.shape[-1] * x.dtype.itemsize % 16:
         # Few or odd channels fill no vector, but whole rows do. So the larger image goes by rows.
         first, second = (2, 1) if len(tables[0].starts) > x.shape[1] else (1, 2)
         y = _launch_along(site, x, first, tables[first - 1], wide)
@@ -156,7 +159,7 @@ class Resampler:
                 name + suffix,
                 partial(definition, result),
                 {
-                    ("cuda", "native"): partial(_native, result),
+                    **own(partial(_native, result)),
                     ("cuda", "cudnn"): partial(cudnn.average, result),
                 },
                 batched="x y",

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.kernel import Kernel
+from jaxdnn._core.kernel import Kernel, own
 from jaxdnn._core.site import Site
 from jaxdnn._ops.arguments import like, widen
 from jaxdnn._ops.tensor.kernels import Kernels
@@ -96,15 +96,12 @@ def _native_gradient(site: Site, spec: _Spec, a: Arrays) -> Mapping[str, Array]:
 
 class Primitive:
     def __init__(self, name: str) -> None:
-        platforms = ("cpu", "native"), ("cuda", "native")
         batched = " ".join(f"x{i}" for i in range(_MOST_OPERANDS))
-        self._kernel = Kernel(
-            name, _definition, dict.fromkeys(platforms, _native), batched=f"{batched} y"
-        )
+        self._kernel = Kernel(name, _definition, own(_native), batched=f"{batched} y")
         Backward(
             self._kernel,
             _gradient_definition,
-            dict.fromkeys(platforms, _native_gradient),
+            own(_native_gradient),
             saves=lambda spec, operands: " ".join(operands),
             differentiable="y total",
         )
