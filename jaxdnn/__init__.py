@@ -19,6 +19,7 @@ from jaxdnn._ops.prelu import prelu
 from jaxdnn._ops.softmax import log_softmax, softmax
 from jaxdnn._tools.explain import explain
 from jaxdnn._tools.machine import devices, info
+from jaxdnn._tools.profile import profile
 
 __version__ = "0.1.0"
 
@@ -48,6 +49,7 @@ __all__ = [
     "max_unpool",
     "optim",
     "prelu",
+    "profile",
     "relu",
     "relu6",
     "resize",

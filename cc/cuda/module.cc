@@ -38,6 +38,18 @@ void AddLegacy(CudaTargets& targets, const char* name) {
   targets.Add<kExecute>(name)["initialize"] = Capsule<cudnn::MakeHandle, Role::kCudaInitialize>();
 }
 
+// What `attempt` throws on this device, or "".
+template <typename F>
+std::string Failure(int device, F attempt) {
+  try {
+    const cuda::DeviceScope scope(device);
+    attempt();
+    return "";
+  } catch (const std::exception& error) {
+    return error.what();
+  }
+}
+
 // Why cuDNN cannot run a call on this device, or "" if it can.
 std::string Refusal(int device, const std::string& target,
                     const std::vector<std::tuple<std::string, std::string, Shape>>& buffers,
@@ -49,17 +61,9 @@ std::string Refusal(int device, const std::string& target,
   for (const auto& [name, integers, real] : attributes) {
     call.attributes.push_back({name, integers, real});
   }
-  try {
-    const cuda::DeviceScope scope(device);
-    if (graph_ops.count(target)) {
-      cudnn::Probe(*graph_ops.at(target), call);
-    } else {
-      cudnn::MakeHandle(call);
-    }
-    return "";
-  } catch (const std::exception& error) {
-    return error.what();
-  }
+  return Failure(device, [&] {
+    graph_ops.count(target) ? cudnn::Probe(*graph_ops.at(target), call) : cudnn::MakeHandle(call);
+  });
 }
 
 int64_t Memory(int device) {
@@ -141,5 +145,6 @@ NB_MODULE(_cuda, module) {
   AddLegacy<cudnn::SoftmaxGrad>(targets, "jaxdnn_cudnn_softmax_grad");
 
   module.def("memory", Memory).def("reaches", Reaches).def("versions", Versions);
+  module.def("refusal", [](int device) { return Failure(device, cuda::RequireLoadableCode); });
   module.def("cudnn_refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
 }

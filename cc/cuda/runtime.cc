@@ -6,13 +6,31 @@
 
 namespace jaxdnn::cuda {
 
+namespace {
+
+const char* Cure(cudaError_t status) {
+  switch (status) {
+    case cudaErrorNoKernelImageForDevice:
+    case cudaErrorInvalidDeviceFunction:
+      return ". This build has no code for the card: reinstall jaxdnn on this machine, or with "
+             "JAXDNN_CUDA_ARCHITECTURES set";
+    case cudaErrorInsufficientDriver:
+    case cudaErrorUnsupportedPtxVersion:
+      return ". Update NVIDIA's driver to one for the CUDA that built jaxdnn";
+    case cudaErrorMemoryAllocation:
+      return ". Leave more of the GPU's memory free, with a lower XLA_PYTHON_CLIENT_MEM_FRACTION";
+    default:
+      return "";
+  }
+}
+
+}  // namespace
+
 void Check(cudaError_t status, const char* call) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // Or the next caller would see it too.
-  const bool no_code =
-      status == cudaErrorNoKernelImageForDevice || status == cudaErrorUnsupportedPtxVersion;
   Fail(call, " failed with ", cudaGetErrorName(status), ": ", cudaGetErrorString(status),
-       no_code ? ". Reinstall jaxdnn on this machine, or with JAXDNN_CUDA_ARCHITECTURES set" : "");
+       Cure(status));
 }
 
 const Device& CurrentDevice() {

@@ -27,6 +27,9 @@ struct Device {
 // XLA makes its device current before it calls a handler.
 const Device& CurrentDevice();
 
+// Throws unless the driver can run this build's code on the current device.
+void RequireLoadableCode();
+
 // Whether the device is a Hopper, and this build has the code that only those can run.
 bool RunsHopperProducts();
 

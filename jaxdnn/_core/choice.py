@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import jax
 from jax import Array
 from jax.interpreters import mlir
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 class Choice(NamedTuple):
     implementation: str
     reason: str
+    scope: str
 
 
 _record: ContextVar[dict[Hashable, Choice] | None] = ContextVar("record", default=None)
@@ -44,13 +46,18 @@ def key(kernel: Kernel, call: Call, avals: Sequence[Any]) -> Hashable:
 
 
 def lower(kernel: Kernel, platform: str | None, ctx: Any, *args: Any, call: Call) -> Any:
+    # JAX's profiler shows the scope. While recording, it also tells different calls apart.
+    scope, choices, own = f"jaxdnn.{kernel.name}", _record.get(), key(kernel, call, ctx.avals_in)
+    if choices is not None:
+        scope = choices[own].scope if own in choices else f"{scope}.{len(choices)}"
+
     def emit(f: partition.Function) -> Any:
-        return mlir.lower_fun(partition.with_auto_axes(f, ctx.avals_in, ctx.avals_out))(ctx, *args)
+        f = jax.named_scope(scope)(partition.with_auto_axes(f, ctx.avals_in, ctx.avals_out))
+        return mlir.lower_fun(f)(ctx, *args)
 
     def record(implementation: str, reasons: Sequence[str]) -> None:
-        if (choices := _record.get()) is not None:
-            reason = "; ".join(dict.fromkeys(reasons))
-            choices[key(kernel, call, ctx.avals_in)] = Choice(implementation, reason)
+        if choices is not None:
+            choices[own] = Choice(implementation, "; ".join(dict.fromkeys(reasons)), scope)
 
     named = call.implementation
     preferred = named or call.settings.implementation

@@ -73,12 +73,21 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"{message}. Until then, its ops run as plain JAX.", stacklevel=1)
 
 
-def require_cuda() -> None:
+@functools.cache
+def _cuda_refusal() -> str:
     """Without a GPU, a program is only being lowered for one, which needs no CUDA module."""
-    if cuda is None and local_gpus():
-        message = f"{_cuda_failure}. Reinstall it with nvcc on PATH and JAXDNN_CUDA=ON"
-        _warn_once(message)
-        raise Unsupported(message)
+    if not local_gpus():
+        return ""
+    if cuda is None:
+        return f"{_cuda_failure}. Reinstall it with nvcc on PATH and JAXDNN_CUDA=ON"
+    refusal = cuda.refusal(local_gpus()[0].local_hardware_id)
+    return refusal and f"jaxdnn's kernels cannot run on this GPU: {refusal}"
+
+
+def require_cuda() -> None:
+    if refusal := _cuda_refusal():
+        _warn_once(refusal)
+        raise Unsupported(refusal)
 
 
 @functools.lru_cache(4096)

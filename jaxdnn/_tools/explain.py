@@ -1,10 +1,7 @@
 """`jaxdnn.explain`."""
 
-import html
-from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -14,47 +11,21 @@ from jax.interpreters import partial_eval
 from jaxdnn._accelerate.rewriting import LEFT_ALONE
 from jaxdnn._core import choice
 from jaxdnn._core.kernel import KERNELS
+from jaxdnn._tools.report import Report, Row
 
 _TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16", "float64": "f64"}
 
 
-@dataclass(frozen=True)
-class Row:
-    """One call. Backward passes have rows of their own, such as `batch_norm_grad`."""
-
-    op: str
-    implementation: str
-    reason: str
-    shapes: str
-    fused: tuple[str, ...]
+class Entry(NamedTuple):
+    row: Row
+    eqn: Any
+    scope: str | None  # What names its instructions in the compiled program, if it is jaxdnn's.
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    """The calls of a function, in order. It prints as a table, in which equal rows are counted."""
-
-    rows: tuple[Row, ...]
-
-    def _cells(self) -> Sequence[tuple[str, ...]]:
-        return [("op", "calls", "shapes", "fused", "runs on", "why")] + [
-            (row.op, str(n), row.shapes, " ".join(row.fused), row.implementation, row.reason)
-            for row, n in Counter(self.rows).items()
-        ]
-
-    def __repr__(self) -> str:
-        if not self.rows:
-            return "no jaxdnn ops"
-        cells = self._cells()
-        widths = [max(map(len, column)) for column in zip(*cells)]
-        return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-    def _repr_html_(self) -> str:
-        def line(tag: str, row: tuple[str, ...]) -> str:
-            cells = (f'<{tag} style="text-align: left">{html.escape(c)}</{tag}>' for c in row)
-            return f"<tr>{''.join(cells)}</tr>"
-
-        head, *body = self._cells()
-        return f"<table>{line('th', head)}{''.join(line('td', row) for row in body)}</table>"
+class Inspection(NamedTuple):
+    lowered: jax.stages.Lowered
+    arrays: list[Any]
+    entries: list[Entry]
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -70,16 +41,16 @@ def _shapes(eqn: Any) -> str:
             f"{_TYPE_NAMES.get(aval.dtype.name, aval.dtype.name)}[{','.join(map(str, aval.shape))}]"
         )
 
-    source = max((v.aval for v in eqn.invars), key=lambda aval: aval.ndim)
+    source = max((v.aval for v in eqn.invars), key=lambda a: (a.ndim, a.dtype.itemsize > 1))
     return f"{describe(source)} -> {describe(eqn.outvars[0].aval)}"
 
 
 def _row(eqn: Any, chosen: choice.Choice) -> Row:
-    call = eqn.params["call"]
+    call, name = eqn.params["call"], KERNELS[eqn.primitive].name
     fused = [name for name in ("bias", "residual") if name in call.operands]
     if activation := getattr(call.spec, "activation", None):
         fused.append(str(activation))
-    return Row(KERNELS[eqn.primitive].name, *chosen, _shapes(eqn), tuple(fused))
+    return Row(name, chosen.implementation, chosen.reason, _shapes(eqn), tuple(fused))
 
 
 def _reason_left(eqn: Any) -> str:
@@ -88,6 +59,34 @@ def _reason_left(eqn: Any) -> str:
     marked = [name.removeprefix(LEFT_ALONE) for name in scopes if name.startswith(LEFT_ALONE)]
     op, _, reason = marked[-1].partition(": ") if marked else ("", "", "")
     return reason if op == eqn.primitive.name and "transpose" not in scopes else ""
+
+
+def inspect(fn: Callable[..., Any], args: Any, kwargs: Any, platform: str | None) -> Inspection:
+    """Lowers `fn` as a function of the arrays among its arguments."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    is_array = lambda leaf: isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
+
+    def of_arrays(*arrays: Any) -> list[Any]:
+        given = iter(arrays)
+        args, kwargs = jax.tree.unflatten(tree, [next(given) if is_array(v) else v for v in leaves])
+        return [v for v in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(v, jax.Array)]
+
+    arrays = list(filter(is_array, leaves))
+    traced = jax.jit(of_arrays).trace(*arrays)
+    with choice.recording() as choices:
+        lowered = traced.lower(lowering_platforms=(platform,) if platform else None)
+    jaxpr = traced.jaxpr.jaxpr
+    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    entries = []
+    for eqn in _equations(live):
+        if kernel := KERNELS.get(eqn.primitive):
+            key = choice.key(kernel, eqn.params["call"], [v.aval for v in eqn.invars])
+            if chosen := choices.get(key):  # A branch for another platform is never lowered.
+                entries.append(Entry(_row(eqn, chosen), eqn, chosen.scope))
+        elif reason := _reason_left(eqn):
+            row = Row(eqn.primitive.name, "xla", f"left as written: {reason}", _shapes(eqn), ())
+            entries.append(Entry(row, eqn, None))
+    return Inspection(lowered, arrays, entries)
 
 
 def explain(
@@ -101,27 +100,4 @@ def explain(
     explain `jax.grad(fn)`. `platform="cuda"` answers for a GPU from a machine without one, except
     for whether cuDNN has a plan.
     """
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    is_array = lambda leaf: isinstance(leaf, jax.Array | np.ndarray | jax.ShapeDtypeStruct)
-
-    def of_arrays(*arrays: Any) -> list[Any]:
-        given = iter(arrays)
-        args, kwargs = jax.tree.unflatten(tree, [next(given) if is_array(v) else v for v in leaves])
-        return [v for v in jax.tree.leaves(fn(*args, **kwargs)) if isinstance(v, jax.Array)]
-
-    traced = jax.jit(of_arrays).trace(*filter(is_array, leaves))
-    with choice.recording() as choices:
-        traced.lower(lowering_platforms=(platform,) if platform else None)
-    jaxpr = traced.jaxpr.jaxpr
-    live, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
-    rows = []
-    for eqn in _equations(live):
-        if kernel := KERNELS.get(eqn.primitive):
-            key = choice.key(kernel, eqn.params["call"], [v.aval for v in eqn.invars])
-            if key in choices:  # A branch for another platform is never lowered.
-                rows.append(_row(eqn, choices[key]))
-        elif reason := _reason_left(eqn):
-            rows.append(
-                Row(eqn.primitive.name, "xla", f"left as written: {reason}", _shapes(eqn), ())
-            )
-    return Report(tuple(rows))
+    return Report(tuple(entry.row for entry in inspect(fn, args, kwargs, platform).entries))

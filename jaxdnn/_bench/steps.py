@@ -1,20 +1,23 @@
-"""Whole networks with and without jaxdnn: `steps.py [pattern]`. `steps.py --list` names the cases.
+"""Whole networks with and without jaxdnn.
 
-Each variant has a process of its own. They compile side by side, with empty caches, and then take
-turns. Plain JAX is the faster of its default and of itself with convolutions in CUDA graphs.
+Each variant has a process of its own. They compile side by side, and then take turns. Plain JAX is
+the faster of its default and of itself with convolutions in CUDA graphs.
 """
 
-import argparse
+import contextlib
 import multiprocessing
-import os
-import re
 import statistics
-import tempfile
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
+
+import jaxdnn
+from jaxdnn._bench import device_time
+from jaxdnn._bench.result import Result
 
 _CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
 
@@ -26,7 +29,8 @@ class Case:
     size: int = 224
     dtype: str = "bfloat16"
     training: bool = True
-    variants: tuple[str, ...] = ("plain", "accelerate")
+    # "jaxdnn" is the unchanged model under `accelerate`, and "float32" judges the others' errors.
+    variants: tuple[str, ...] = ("xla", "jaxdnn")
 
     def __str__(self) -> str:
         mode = "training" if self.training else "inference"
@@ -34,12 +38,12 @@ class Case:
 
 
 _TRAINING = [
-    Case("resnet50", 256, variants=("plain", "accelerate", "functions")),
-    Case("resnet50", 32, variants=("plain", "accelerate", "functions", "float32")),
+    Case("resnet50", 256, variants=("xla", "jaxdnn", "functions")),
+    Case("resnet50", 32, variants=("xla", "jaxdnn", "functions", "float32")),
     Case("mobilenetv2", 256),
     Case("unet_bn", 32, 256),
     Case("unet_gn", 32, 256),
-    Case("equinox_resnet18", 256, variants=("plain", "accelerate", "float32")),
+    Case("equinox_resnet18", 256, variants=("xla", "jaxdnn", "float32")),
 ]
 GPU_CASES = [
     *_TRAINING,
@@ -50,21 +54,22 @@ GPU_CASES = [
         if c is not _TRAINING[1]
     ),
 ]
-CPU_CASES = [Case(network, 8, dtype="float32") for network in ("resnet50", "mobilenetv2")]
+CPU_CASES = [
+    Case(network, 8, dtype="float32", training=training)
+    for training in (True, False)
+    for network in ("resnet50", "mobilenetv2")
+]
 
 
 class Step:
     """Inference, or SGD with momentum on float32 weights."""
 
     def __init__(self, case: Case, variant: str) -> None:
-        import jax
-
-        import jaxdnn
-        import networks
+        from jaxdnn._bench import networks
 
         variables, apply = networks.NETWORKS[case.network](case.training)
         apply = {
-            "accelerate": jaxdnn.accelerate(apply),
+            "jaxdnn": jaxdnn.accelerate(apply),
             "functions": networks.resnet50_on_functions,
         }.get(variant, apply)
         rng, self.case = np.random.default_rng(1), case
@@ -86,7 +91,7 @@ class Step:
         lowered = step.lower(self.state, *self.data)
         self.programs = [lowered.compile()]
         self.compile_seconds = time.perf_counter() - start
-        if variant == "plain" and jax.default_backend() == "gpu":
+        if variant == "xla" and jax.default_backend() == "gpu":
             self.programs.append(lowered.compile({"xla_gpu_enable_command_buffer": _CAPTURED}))
 
     def advance(self, program: int = 0) -> Any:
@@ -96,18 +101,15 @@ class Step:
 
     def first(self) -> dict[str, Any]:
         """jaxdnn tunes in the first step, so that counts as compile time."""
-        import jax
-
         start = time.perf_counter()
         result = np.asarray(self.advance(), np.float32)
         seconds = self.compile_seconds + time.perf_counter() - start
         memory: Any = self.programs[0].memory_analysis()
         checked = jax.tree.leaves(self.state[1]) if self.case.training else [result]
         return dict(
-            card=jax.devices()[0].device_kind,
             compile=seconds,
             gib=memory.temp_size_in_bytes / 2**30,
-            loss=result.mean(),
+            loss=float(result.mean()),
             checked=np.concatenate([np.ravel(a) for a in checked]),
         )
 
@@ -124,7 +126,6 @@ class Step:
 
     def learn(self, steps: int) -> np.ndarray:
         """The losses of training on handwritten digits, from the first variables."""
-        import jax
         from sklearn.datasets import load_digits
 
         digits, rng, like = load_digits(), np.random.default_rng(2), self.data[0]
@@ -139,13 +140,10 @@ class Step:
         return np.array(jax.device_get(losses))
 
     def profile(self) -> str:
-        import device_time
-
         return device_time.summary(device_time.trace([self.advance], 3)[0], 3, most=24)
 
 
 def _train(apply: Any, state: Any, images: Any, labels: Any) -> Any:
-    import jax
     import optax
 
     variables, momentum = state
@@ -174,64 +172,52 @@ def _call(method: str, *args: Any) -> Any:
     return getattr(_step, method)(*args)
 
 
-def report(case: Case, workers: dict[str, Any], steps: int, profile: bool) -> None:
+def _loss_curves(workers: dict[str, Any]) -> dict[str, Any]:
+    curves = {name: worker.apply(_call, ["learn", 300]) for name, worker in workers.items()}
+    return {
+        "loss by 50 steps": {n: c.reshape(6, -1).mean(1).tolist() for n, c in curves.items()},
+        "mean gap to xla's loss": {
+            name: float(np.abs(curve - curves["xla"]).mean())
+            for name, curve in curves.items()
+            if name != "xla"
+        },
+    }
+
+
+def _compare(case: Case, workers: dict[str, Any], kernels: bool) -> Result:
     """The error is that of the gradient, or of the logits, against float32 or else plain JAX."""
     firsts = {name: worker.apply(_call, ["first"]) for name, worker in workers.items()}
     timed = {name: worker for name, worker in workers.items() if name != "float32"}
+    steps = 1 if case in CPU_CASES else max(6, 200 // case.batch)
     rounds = [{n: w.apply(_call, ["seconds", steps]) for n, w in timed.items()} for _ in range(5)]
-    ms = {n: [1e3 * statistics.median(t) for t in zip(*(r[n] for r in rounds))] for n in timed}
-    exact = firsts.get("float32") or next(iter(firsts.values()))
-    print(f"\n{case}, on {exact['card']}")
-    print(f"{'':12}{'ms':>16}{'speed':>7}{'temp GiB':>10}{'compile s':>11}{'loss':>9}{'error':>8}")
-    for name in timed:
-        first, speed = firsts[name], min(ms.get("plain", [np.nan])) / min(ms[name])
-        times = ", ".join(f"{t:.3f}" for t in ms[name])
-        error = np.linalg.norm(first["checked"] - exact["checked"]) / np.linalg.norm(
-            exact["checked"]
-        )
-        print(
-            f"{name:12}{times:>16}{speed:7.2f}{first['gib']:10.2f}"
-            f"{first['compile']:11.1f}{first['loss']:9.4f}{error:8.4f}",
-            flush=True,
-        )
+    seconds = {n: min(map(statistics.median, zip(*(r[n] for r in rounds)))) for n in timed}
+    exact = firsts.get("float32", firsts["xla"])["checked"]
+    error = lambda checked: float(np.linalg.norm(checked - exact) / np.linalg.norm(exact))
+    details: dict[str, Any] = {
+        "temporary GiB": {name: firsts[name]["gib"] for name in timed},
+        "seconds to compile": {name: firsts[name]["compile"] for name in timed},
+        "loss": {name: first["loss"] for name, first in firsts.items()},
+        "error": {name: error(firsts[name]["checked"]) for name in timed},
+    }
     if case.network == "resnet50" and "float32" in workers:
-        curves = {name: worker.apply(_call, ["learn", 300]) for name, worker in workers.items()}
-        for name, curve in curves.items():
-            gap = np.abs(curve - next(iter(curves.values()))).mean()
-            losses = " ".join(f"{mean:.3f}" for mean in curve.reshape(6, -1).mean(1))
-            print(f"{name:12}loss by 50 steps: {losses}; mean gap to the first: {gap:.4f}")
-    for name in timed if profile else ():
-        print(f"{name}, us (launches): {workers[name].apply(_call, ['profile'])}", flush=True)
+        details |= _loss_curves(workers)
+    for name in timed if kernels else ():
+        details[f"{name}'s kernels, us"] = workers[name].apply(_call, ["profile"])
+    return Result(str(case), seconds, details)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="training", help="that the names must match")
-    parser.add_argument("--list", action="store_true")
-    parser.add_argument("--cpu", action="store_true", help="the cases for a CPU")
-    parser.add_argument("--without", nargs="*", default=[], help="variants to leave out")
-    parser.add_argument("--profile", action="store_true", help="list where the time goes")
-    args = parser.parse_args()
-    cases = CPU_CASES if args.cpu else GPU_CASES
-    if args.list:
-        return print(*cases, sep="\n")
-    cases = [
-        replace(case, variants=tuple(v for v in case.variants if v not in args.without))
-        for case in cases
-        if re.search(args.pattern, str(case))
-    ]
-    context = multiprocessing.get_context("spawn")
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(JAXDNN_CACHE_DIR=cache, XLA_PYTHON_CLIENT_PREALLOCATE="false")
-        workers = {case: {name: context.Pool(1) for name in case.variants} for case in cases}
-        builds = [w.apply_async(_build, [c, name]) for c in cases for name, w in workers[c].items()]
-        for build in builds:
-            build.get()
-        for case, group in workers.items():
-            report(case, group, 1 if args.cpu else max(6, 200 // case.batch), args.profile)
-            for worker in group.values():
-                worker.terminate()
-
-
-if __name__ == "__main__":
-    main()
+def run(cases: Sequence[Case], together: int, kernels: bool) -> Iterator[Result]:
+    pool = multiprocessing.get_context("spawn").Pool
+    for first in range(0, len(cases), together):
+        with contextlib.ExitStack() as stack:
+            workers = {
+                case: {name: stack.enter_context(pool(1)) for name in case.variants}
+                for case in cases[first : first + together]
+            }
+            jobs = [(w, (case, name)) for case in workers for name, w in workers[case].items()]
+            for build in [worker.apply_async(_build, args) for worker, args in jobs]:
+                build.get()
+            for case, group in workers.items():
+                yield _compare(case, group, kernels)
+                for worker in group.values():
+                    worker.terminate()  # The next case may need its memory.

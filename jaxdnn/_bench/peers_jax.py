@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxdnn
-from cases import Case
+from jaxdnn._bench.cases import Case
 
 
 def channels_first(case: Case) -> bool:

@@ -1,4 +1,4 @@
-"""Each case in PyTorch, channels-last, in a process of its own."""
+"""Each case in PyTorch, channels-last."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-import device_time
-from cases import Case, random_array
+from jaxdnn._bench import device_time
+from jaxdnn._bench.cases import Case, random_array
 
 REPEATS = 7
 _steps: dict[tuple[str, bool], Callable[..., Any]] = {}
@@ -40,9 +40,9 @@ def _function(case: Case) -> Callable[..., Any]:
     return functions.get(case.kind, conv)
 
 
-def _tensor(shape: tuple[int, ...], dtype: str, seed: int) -> Any:
+def _tensor(shape: tuple[int, ...], dtype: str, seed: int, device: str) -> Any:
     raw = torch.from_numpy(random_array(shape, dtype, seed).view(np.uint8))
-    return raw.to("cuda" if torch.cuda.is_available() else "cpu").view(getattr(torch, dtype))
+    return raw.to(device).view(getattr(torch, dtype))
 
 
 def _image(tensor: Any) -> Any:
@@ -52,8 +52,8 @@ def _image(tensor: Any) -> Any:
     return tensor.movedim(-1, 1).contiguous() if tensor.ndim == 3 else tensor.movedim(-1, 1)
 
 
-def both_ways(case: Case, compiled: bool) -> Callable[[], Any]:
-    args = [_tensor(shape, dtype, seed) for seed, (shape, dtype) in enumerate(case.operands())]
+def both_ways(case: Case, compiled: bool, device: str = "cuda") -> Callable[[], Any]:
+    args = [_tensor(*like, seed, device) for seed, like in enumerate(case.operands())]
     if case.kind.startswith("conv"):
         args = [_image(args[0]), _image(args[1].movedim(-1, 0).contiguous())]
     else:
@@ -63,7 +63,7 @@ def both_ways(case: Case, compiled: bool) -> Callable[[], Any]:
     f = _function(case)
     f = _steps.setdefault((case.name, compiled), torch.compile(f, dynamic=False) if compiled else f)
     y = f(*args)
-    cotangent = _image(_tensor(tuple(y.movedim(1, -1).shape), case.dtype, 9))
+    cotangent = _image(_tensor(tuple(y.movedim(1, -1).shape), case.dtype, 9, device))
 
     def step() -> Any:
         y = f(*args)
@@ -72,14 +72,12 @@ def both_ways(case: Case, compiled: bool) -> Callable[[], Any]:
     return step
 
 
-def warm_up(case: Case, compiled: bool) -> None:
-    """Compiles. Convolutions wait, since PyTorch tunes them and needs the GPU to itself."""
-    if compiled:
-        both_ways(case, compiled)()
+def warm_up(case: Case) -> None:
+    both_ways(case, compiled=True)()
     torch.cuda.empty_cache()
 
 
-def microseconds(step: Callable[[], Any]) -> float:
+def device_seconds(step: Callable[[], Any]) -> float:
     for _ in range(3):
         step()
     torch.cuda.synchronize()
@@ -89,17 +87,20 @@ def microseconds(step: Callable[[], Any]) -> float:
         torch.cuda.synchronize()
     events = [e for e in profile.events() if e.device_type.name == "CUDA"]
     events = [e for e in events if not e.name.startswith(("Optimizer", "## Call"))]  # Spans.
-    kernels = [(e.name, e.device_time) for e in sorted(events, key=lambda e: e.time_range.start)]
-    return device_time.median(kernels, REPEATS)
+    events.sort(key=lambda e: e.time_range.start)
+    return device_time.median([(e.name, e.device_time / 1e6) for e in events], REPEATS)
+
+
+def samples(step: Callable[[], Any]) -> list[np.ndarray]:
+    """Of the result and of x's gradient."""
+    images = [r.detach().movedim(1, -1) if r.ndim > 2 else r.detach() for r in step()[:2]]
+    return [device_time.sample(r.reshape(-1)).float().cpu().numpy() for r in images]
 
 
 def measure(case: Case, compiled: bool) -> tuple[float, list[np.ndarray]]:
-    """Microseconds, and samples of the result and of x's gradient."""
     torch.backends.cudnn.benchmark = True
     step = both_ways(case, compiled)
-    time = microseconds(step)
-    images = [r.detach().movedim(1, -1) if r.ndim > 2 else r.detach() for r in step()[:2]]
-    samples = [device_time.sample(r.reshape(-1)).float().cpu().numpy() for r in images]
-    del step, images
+    measured = device_seconds(step), samples(step)
+    del step
     torch.cuda.empty_cache()
-    return time, samples
+    return measured

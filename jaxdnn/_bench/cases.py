@@ -1,4 +1,4 @@
-"""The single-op cases. Shapes are channels-last, and `must` is the ratio to the fastest peer."""
+"""The single-op cases. Shapes are channels-last."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ import random
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import ml_dtypes
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -15,9 +15,15 @@ class Case:
     name: str
     kind: str
     shape: tuple[int, ...]
-    must: float
     options: dict[str, Any] = field(default_factory=dict)
     dtype: str = "bfloat16"
+
+    def __str__(self) -> str:
+        return self.name
+
+    @property
+    def has_torch_peer(self) -> bool:
+        return "layout" not in self.options
 
     def operands(self) -> list[tuple[tuple[int, ...], str]]:
         x, o = (self.shape, self.dtype), self.options
@@ -33,8 +39,7 @@ class Case:
 
 @functools.cache
 def _noise(dtype: str) -> np.ndarray:
-    kind = ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype
-    return np.random.default_rng(0).standard_normal(4_000_037, np.float32).astype(kind)
+    return np.random.default_rng(0).standard_normal(4_000_037, np.float32).astype(jnp.dtype(dtype))
 
 
 def random_array(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
@@ -42,66 +47,62 @@ def random_array(shape: tuple[int, ...], dtype: str, seed: int) -> np.ndarray:
     return np.resize(_noise(dtype)[1009 * seed :], math.prod(shape)).reshape(shape)
 
 
-def conv(
-    name: str, shape: tuple[int, ...], window: Any, out: int, must: float = 1 / 1.05, **options: Any
-) -> Case:
+def conv(name: str, shape: tuple[int, ...], window: Any, out: int, **options: Any) -> Case:
     kind, dtype = options.pop("kind", "conv"), options.pop("dtype", "bfloat16")
     window = (window,) * (len(shape) - 2) if isinstance(window, int) else window
     padding = [options.get("dilation", 1) * (k // 2) for k in window]
     defaults = dict(window=window, out=out, stride=1, dilation=1, groups=1, padding=padding)
     if "padding" in options:
         options["padding"] = [options["padding"]] * len(window)
-    return Case(name, kind, shape, must, defaults | options, dtype)
+    return Case(name, kind, shape, defaults | options, dtype)
 
 
-def depthwise(
-    name: str, shape: tuple[int, ...], window: int, must: float = 1 / 1.05, **options: Any
-) -> Case:
-    return conv(name, shape, window, shape[-1], must, groups=shape[-1], **options)
+def depthwise(name: str, shape: tuple[int, ...], window: int, **options: Any) -> Case:
+    return conv(name, shape, window, shape[-1], groups=shape[-1], **options)
 
 
-def _pool(kind: str, shape: tuple[int, ...], window: int, stride: int, must: float) -> Case:
+def _pool(kind: str, shape: tuple[int, ...], window: int, stride: int) -> Case:
     options = dict(window=window, stride=stride, padding=(window - 1) // 2)
-    return Case(f"{kind} {window}x{window}/{stride}", kind, shape, must, options)
+    return Case(f"{kind} {window}x{window}/{stride}", kind, shape, options)
 
 
-def _norm(size: int, channels: int, residual: bool, must: float) -> Case:
+def _norm(size: int, channels: int, residual: bool) -> Case:
     name = f"bn_{'add_' * residual}relu {size}x{size}x{channels}"
-    return Case(name, "batch_norm", (256, size, size, channels), must, dict(residual=residual))
+    return Case(name, "batch_norm", (256, size, size, channels), dict(residual=residual))
 
 
-_transposed = functools.partial(conv, must=1.0, kind="conv_transpose")
+_transposed = functools.partial(conv, kind="conv_transpose")
 
 MEMORY_BOUND = [
-    _norm(112, 64, False, 1.3),
-    _norm(56, 64, False, 1.2),
-    _norm(14, 256, False, 1.0),
-    _norm(56, 256, True, 1.15),
-    _norm(14, 1024, True, 1.1),
-    _norm(7, 2048, True, 1.1),
-    Case("gn_silu 64x64x320", "group_norm", (32, 64, 64, 320), 1.5),
-    Case("gn_silu 256x256x128", "group_norm", (8, 256, 256, 128), 1.4),
-    _pool("max_pool", (256, 112, 112, 64), 3, 2, 4),
-    _pool("max_pool", (64, 224, 224, 64), 2, 2, 1.8),
-    _pool("max_pool", (64, 40, 40, 512), 5, 1, 6),
-    _pool("avg_pool", (128, 35, 35, 256), 3, 1, 1.5),
-    Case("resize 128->256 x128", "resize", (32, 128, 128, 128), 3, dict(to=256)),
-    Case("resize 64->512 x19", "resize", (16, 64, 64, 19), 2, dict(to=512)),
-    Case("softmax 65536x1000", "softmax", (65536, 1000), 0.95),
-    Case("softmax 8192x32768", "softmax", (8192, 32768), 1.2),
-    Case("softmax 2048x131072", "softmax", (2048, 131072), 1.3),
-    Case("prelu 56x56x256", "prelu", (256, 56, 56, 256), 1.0),
+    _norm(112, 64, False),
+    _norm(56, 64, False),
+    _norm(14, 256, False),
+    _norm(56, 256, True),
+    _norm(14, 1024, True),
+    _norm(7, 2048, True),
+    Case("gn_silu 64x64x320", "group_norm", (32, 64, 64, 320)),
+    Case("gn_silu 256x256x128", "group_norm", (8, 256, 256, 128)),
+    _pool("max_pool", (256, 112, 112, 64), 3, 2),
+    _pool("max_pool", (64, 224, 224, 64), 2, 2),
+    _pool("max_pool", (64, 40, 40, 512), 5, 1),
+    _pool("avg_pool", (128, 35, 35, 256), 3, 1),
+    Case("resize 128->256 x128", "resize", (32, 128, 128, 128), dict(to=256)),
+    Case("resize 64->512 x19", "resize", (16, 64, 64, 19), dict(to=512)),
+    Case("softmax 65536x1000", "softmax", (65536, 1000)),
+    Case("softmax 8192x32768", "softmax", (8192, 32768)),
+    Case("softmax 2048x131072", "softmax", (2048, 131072)),
+    Case("prelu 56x56x256", "prelu", (256, 56, 56, 256)),
 ]
 
 CONVOLUTIONS = [
-    conv("conv 7x7/2 3->64", (256, 224, 224, 3), 7, 64, 2.5, stride=2),
-    conv("conv 3x3 64->64", (256, 56, 56, 64), 3, 64, 0.95),
-    conv("conv 1x1 64->256", (256, 56, 56, 64), 1, 256, 0.95),
-    conv("conv 3x3 256->256", (256, 14, 14, 256), 3, 256, 0.95),
-    conv("conv 3x3 groups=32", (256, 56, 56, 128), 3, 128, 0.95, groups=32),
-    depthwise("depthwise 3x3 x144", (256, 56, 56, 144), 3, 1.4),
-    depthwise("depthwise 3x3/2 x96", (256, 112, 112, 96), 3, 1.8, stride=2),
-    depthwise("depthwise 7x7 x96", (128, 56, 56, 96), 7, 1.3),
+    conv("conv 7x7/2 3->64", (256, 224, 224, 3), 7, 64, stride=2),
+    conv("conv 3x3 64->64", (256, 56, 56, 64), 3, 64),
+    conv("conv 1x1 64->256", (256, 56, 56, 64), 1, 256),
+    conv("conv 3x3 256->256", (256, 14, 14, 256), 3, 256),
+    conv("conv 3x3 groups=32", (256, 56, 56, 128), 3, 128, groups=32),
+    depthwise("depthwise 3x3 x144", (256, 56, 56, 144), 3),
+    depthwise("depthwise 3x3/2 x96", (256, 112, 112, 96), 3, stride=2),
+    depthwise("depthwise 7x7 x96", (128, 56, 56, 96), 7),
 ]
 
 # XLA takes up to 0.7 s to run one of these, and 40 s to compile it.
@@ -112,53 +113,50 @@ SLOW_IN_XLA = [
     _transposed("transposed 1d vocoder", (16, 256, 512), 16, 256, stride=8, padding=4),
     _transposed("transposed 2d 4x4/2", (64, 32, 32, 256), 4, 128, stride=2, padding=1),
     _transposed("transposed 3d 64->1", (1, 64, 64, 32, 64), 3, 1, stride=2),
-    conv("conv 3d 32->32", (2, 96, 96, 96, 32), 3, 32, 1.0),
-    conv("patch 16x16/16", (128, 224, 224, 3), 16, 768, 2, stride=16, padding=0),
-    depthwise("depthwise 1d k5", (32, 4096, 512), 5, 5),
-    depthwise("depthwise 1d k5 d8", (32, 4096, 512), 5, 5, dilation=8),
-    depthwise("depthwise 1d k31", (32, 1024, 512), 31, 3),
-    depthwise("depthwise 2d 3x3 d4", (16, 64, 64, 1024), 3, 8, dilation=4),
+    conv("conv 3d 32->32", (2, 96, 96, 96, 32), 3, 32),
+    conv("patch 16x16/16", (128, 224, 224, 3), 16, 768, stride=16, padding=0),
+    depthwise("depthwise 1d k5", (32, 4096, 512), 5),
+    depthwise("depthwise 1d k5 d8", (32, 4096, 512), 5, dilation=8),
+    depthwise("depthwise 1d k31", (32, 1024, 512), 31),
+    depthwise("depthwise 2d 3x3 d4", (16, 64, 64, 1024), 3, dilation=4),
 ]
 
 _FIRST = dict(layout="channels_first")
 # Other sizes, types and layouts, on which `None` must not lose to plain JAX.
 OTHERS = [
-    replace(_norm(28, 96, False, 1.0), name="bn_relu 28x28x96 float16", dtype="float16"),
-    replace(_norm(28, 128, True, 1.0), name="bn_add_relu 28x28x128 float32", dtype="float32"),
-    Case("bn_relu 28x28x58", "batch_norm", (256, 28, 28, 58), 1.0),
-    Case("bn_relu 14x14x256 batch 32", "batch_norm", (32, 14, 14, 256), 1.0),
-    Case("bn_relu 14x14x256 batch 2560", "batch_norm", (2560, 14, 14, 256), 1.0),
-    Case("bn_relu channels-first", "batch_norm", (256, 56, 56, 64), 1.0, _FIRST),
-    Case("gn_silu channels-first", "group_norm", (32, 64, 64, 320), 1.0, _FIRST),
-    Case("gn_silu 8x8x1280", "group_norm", (64, 8, 8, 1280), 1.0, dtype="float16"),
-    Case("layer_norm 56x56x96", "layer_norm", (128, 56, 56, 96), 1.0),
-    Case("layer_norm 8192x4096", "layer_norm", (8192, 4096), 1.0),
+    replace(_norm(28, 96, False), name="bn_relu 28x28x96 float16", dtype="float16"),
+    replace(_norm(28, 128, True), name="bn_add_relu 28x28x128 float32", dtype="float32"),
+    Case("bn_relu 28x28x58", "batch_norm", (256, 28, 28, 58)),
+    Case("bn_relu 14x14x256 batch 32", "batch_norm", (32, 14, 14, 256)),
+    Case("bn_relu 14x14x256 batch 2560", "batch_norm", (2560, 14, 14, 256)),
+    Case("bn_relu channels-first", "batch_norm", (256, 56, 56, 64), _FIRST),
+    Case("gn_silu channels-first", "group_norm", (32, 64, 64, 320), _FIRST),
+    Case("gn_silu 8x8x1280", "group_norm", (64, 8, 8, 1280), dtype="float16"),
+    Case("layer_norm 56x56x96", "layer_norm", (128, 56, 56, 96)),
+    Case("layer_norm 8192x4096", "layer_norm", (8192, 4096)),
     Case(
         "max_pool channels-first",
         "max_pool",
         (64, 112, 112, 64),
-        1.0,
         dict(window=3, stride=2, padding=1) | _FIRST,
     ),
     Case(
         "avg_pool channels-first",
         "avg_pool",
         (128, 35, 35, 256),
-        1.0,
         dict(window=3, stride=1, padding=1) | _FIRST,
     ),
     Case(
         "avg_pool 2x2/2 channels-first",
         "avg_pool",
         (128, 56, 56, 128),
-        1.0,
         dict(window=2, stride=2, padding=0) | _FIRST,
     ),
-    _pool("avg_pool", (128, 56, 56, 128), 2, 2, 1.0),
-    Case("resize channels-first", "resize", (32, 64, 64, 128), 1.0, dict(to=128) | _FIRST),
-    Case("softmax 4096x50257", "softmax", (4096, 50257), 1.0),
-    Case("softmax 1048576x16", "softmax", (1048576, 16), 1.0),
-    Case("softmax 64x2097152", "softmax", (64, 2097152), 1.0, dtype="float32"),
+    _pool("avg_pool", (128, 56, 56, 128), 2, 2),
+    Case("resize channels-first", "resize", (32, 64, 64, 128), dict(to=128) | _FIRST),
+    Case("softmax 4096x50257", "softmax", (4096, 50257)),
+    Case("softmax 1048576x16", "softmax", (1048576, 16)),
+    Case("softmax 64x2097152", "softmax", (64, 2097152), dtype="float32"),
 ]
 
 

@@ -1,0 +1,163 @@
+"""`jaxdnn.profile`."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxdnn._core.kernel import KERNELS
+from jaxdnn._ops.conv.kernels import CONV, DENSE
+from jaxdnn._ops.norm.folded import FOLDED
+from jaxdnn._tools import charts, peaks, timeline
+from jaxdnn._tools.explain import inspect
+from jaxdnn._tools.report import Cells, Report, Row
+
+_RUNS = 5
+_INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%?([\w.-]+) = (.*)", re.MULTILINE)
+_CONTROL_FLOW = re.compile(r"[)}\]] (while|conditional|call)\(")
+_SCOPE = re.compile(r"jaxdnn\.\w+\.\d+")
+
+
+@dataclass(frozen=True)
+class TimedRow(Row):
+    """A call and its time. A rate is 0 where XLA merged the call into something else."""
+
+    seconds: float = 0.0
+    bytes: int = 0  # Of its operands and results.
+    flops: int = 0  # Two for each multiply-add of a product. Other ops count one for an element.
+
+    @property
+    def bandwidth(self) -> float:
+        """In bytes a second."""
+        return self.seconds and self.bytes / self.seconds
+
+    @property
+    def flop_rate(self) -> float:
+        return self.seconds and self.flops / self.seconds
+
+
+@dataclass(frozen=True, repr=False)
+class Profile(Report):
+    """The rows of `explain`, timed. It prints as a table, with the longest first."""
+
+    rows: tuple[TimedRow, ...]
+    outside_seconds: float  # In everything that is no jaxdnn op.
+    device: str
+    peak_bandwidth: float
+    peak_flop_rate: float
+
+    @property
+    def seconds(self) -> float:
+        """The device's time for one run."""
+        return self.outside_seconds + sum(row.seconds for row in self.rows)
+
+    def plot(self) -> Any:
+        """A Matplotlib figure: the time by op, and a roofline."""
+        return charts.of_profile(self)
+
+    def _cells(self) -> Cells:
+        def time(seconds: float) -> tuple[str, str]:
+            return f"{seconds * 1e3:.3f}", f"{seconds / (self.seconds or 1):.1%}"
+
+        def rate(value: float, peak: float) -> str:
+            return f"{value / 1e9:,.1f} ({value / peak:.0%})" if value else ""
+
+        lines = [
+            (
+                *(row.op, str(n), row.shapes, row.implementation, *time(n * row.seconds)),
+                rate(row.bandwidth, self.peak_bandwidth),
+                rate(row.flop_rate, self.peak_flop_rate),
+            )
+            for row, n in sorted(Counter(self.rows).items(), key=lambda r: -r[1] * r[0].seconds)
+        ]
+        peak = (f"peak {p / 1e9:,.0f}" for p in (self.peak_bandwidth, self.peak_flop_rate))
+        return [
+            ("op", "calls", "shapes", "runs on", "ms", "share", "GB/s", "GFLOP/s"),
+            *lines,
+            ("outside jaxdnn", "", "", "xla", *time(self.outside_seconds), "", ""),
+            ("total", "", self.device, "", *time(self.seconds), *peak),
+        ]
+
+
+def _work(eqn: Any) -> tuple[int, int]:
+    """The bytes and the FLOPs of one call."""
+    kernel, call = KERNELS[eqn.primitive], eqn.params["call"]
+    arrays = {name: v.aval for name, v in zip(call.operands, eqn.invars)}
+    arrays |= {f"{n} result": v.aval for n, v in zip(call.results, eqn.outvars) if n != "copy"}
+    flops = max(a.size for a in arrays.values())
+    if kernel in (*CONV.values(), *DENSE.values()):
+        y = arrays["y" if "y" in arrays else "y result"]
+        flops = 2 * y.size * math.prod(call.spec.core_shape("w")[:-1])
+    elif kernel.name.startswith(FOLDED.name):
+        flops = (2 if kernel is FOLDED else 4) * arrays["x"].size * arrays["w"].shape[-1]
+    return sum(a.size * a.dtype.itemsize for a in arrays.values()), flops
+
+
+def _seconds_by_scope(compiled: Any, arrays: list[Any], on_gpu: bool) -> dict[str | None, float]:
+    def run() -> None:
+        for _ in range(_RUNS):
+            jax.block_until_ready(compiled(*arrays))
+
+    jax.block_until_ready(compiled(*arrays))  # The first run tunes.
+    text = dict(_INSTRUCTION.findall(compiled.as_text()))
+    spans = timeline.record(run, on_gpu)
+    leaves = [s for s in spans if on_gpu or not _CONTROL_FLOW.search(text.get(s.instruction, ""))]
+    totals: dict[str | None, float] = {}
+    for instruction, seconds in timeline.seconds_by_instruction(leaves).items():
+        scope = next(iter(_SCOPE.findall(text.get(instruction, ""))), None)
+        totals[scope] = totals.get(scope, 0) + seconds / _RUNS
+    return totals
+
+
+def profile(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Profile:
+    """Runs `fn(*args, **kwargs)`, and times each of its jaxdnn ops on the device.
+
+    `fn` is compiled whole, so the times are those of the real program, without CUDA graphs. To time
+    the backward pass too, profile `jax.grad(fn)`. Equal calls get their mean, a call inside a loop
+    gets the sum of its rounds, and what XLA fuses into one kernel counts towards its last op.
+
+    Returns:
+        A report whose `rows` are `explain`'s with `seconds`, `bandwidth` and `flop_rate`. It also
+        has `seconds`, `outside_seconds`, `peak_bandwidth`, `peak_flop_rate` and `plot()`.
+
+    Examples:
+        >>> pool = lambda x: jaxdnn.max_pool(x, (2, 2)).sum()
+        >>> report = jaxdnn.profile(jax.grad(pool), jnp.ones((8, 32, 32, 16)))
+        >>> [(row.op, row.seconds > 0) for row in report.rows]
+        [('max_pool', True), ('max_pool_grad', True)]
+    """
+    lowered, arrays, entries = inspect(fn, args, kwargs, None)
+    if any(isinstance(a, jax.ShapeDtypeStruct) for a in arrays):
+        raise TypeError("profile: an argument is a ShapeDtypeStruct; it runs fn, so give arrays")
+    # A kernel inside a CUDA graph does not say which instruction launched it.
+    compiled = lowered.compile({"xla_gpu_enable_command_buffer": ""})
+    inputs, outputs = compiled.input_shardings[0], compiled.output_shardings
+    used = {d for s in jax.tree.leaves((inputs, outputs)) for d in s.addressable_devices}
+    device = min(used or jax.local_devices()[:1], key=lambda d: d.id)
+    arrays = [a if s is None else jax.device_put(a, s) for a, s in zip(arrays, inputs)]
+    seconds = _seconds_by_scope(compiled, arrays, device.platform != "cpu")
+
+    # Several devices work at once, so their peaks add up. The CPU's devices share its cores.
+    count = 1 if device.platform == "cpu" else max(len(used), 1)
+    calls, rows, products = Counter(e.scope for e in entries), [], [(0, np.dtype("float32"))]
+    for row, eqn, scope in entries:
+        rows.append(TimedRow(**vars(row)))
+        if scope:
+            size, flops = _work(eqn)
+            mean = seconds.get(scope, 0) / calls[scope]
+            rows[-1] = replace(rows[-1], seconds=mean, bytes=size, flops=flops)
+            if jnp.issubdtype(dtype := eqn.outvars[0].aval.dtype, jnp.floating):
+                products.append((flops, dtype))
+    return Profile(
+        tuple(rows),
+        sum(time for scope, time in seconds.items() if not (scope and scope in calls)),
+        device.device_kind,
+        count * peaks.bandwidth(device),
+        count * peaks.flop_rate(device, max(products, key=lambda pair: pair[0])[1]),
+    )
