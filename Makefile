@@ -7,20 +7,25 @@ GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo yes)
 export JAXDNN_CUDA ?= $(if $(GPU),ON,OFF)
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cc jaxdnn -type f -not -name '*.pyc')
+QUICK := not slow and not exhaustive
 
-.PHONY: demo test test-slow test-gpu test-sanitized lint check-cuda clean
+.PHONY: demo test test-slow test-gpu test-exhaustive test-sanitized lint check-cuda clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train_digits.py
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto -m "not slow"
+	$(BIN)/pytest -q -n auto -m "$(QUICK)"
 
 test-slow: $(VENV)/.has-dev
 	$(BIN)/pytest -q -n auto -m slow
 
 test-gpu: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 16 --require-gpu
+	$(BIN)/pytest -q -n auto --maxprocesses 16 --require-gpu -m "not exhaustive"
+
+test-exhaustive: $(VENV)/.has-test
+	$(BIN)/pytest -q -m exhaustive
+	$(BIN)/pytest -q -n auto --maxprocesses 16 --every-sample tests/test_opinfo.py
 
 # The CPU kernels under AddressSanitizer and UBSan, which must be loaded before Python starts.
 test-sanitized: $(VENV)/.has-test
@@ -28,7 +33,7 @@ test-sanitized: $(VENV)/.has-test
 	    --target build/sanitized/site -Cbuild-dir=build/sanitized/objects .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitized/site \
-	    $(BIN)/pytest -q -n auto -m "not slow" -k "native and not sharded and not transforms"
+	    $(BIN)/pytest -q -n auto -m "$(QUICK)" -k "native and not sharded and not transforms"
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check

@@ -20,6 +20,7 @@ jax.config.update("jax_default_matmul_precision", "highest")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
+    parser.addoption("--every-sample", action="store_true", help="of PyTorch's, not a seeded few")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,6 +1,10 @@
 """What the tests share: the implementations of this machine, and comparison with a reference."""
 
+import os
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -77,3 +81,16 @@ def with_gradients(f):
         return y, pull_back(jnp.cos(3 * y))
 
     return run
+
+
+def python(*args, env=(), status=0, under=(), **options):
+    """Runs a fresh Python in this folder: the sources in the root would shadow the package."""
+    done = subprocess.run(
+        [*under, sys.executable, *map(str, args)],
+        env=os.environ | dict(env),
+        **{"cwd": Path(__file__).parent} | options,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status, done.stdout + done.stderr
+    return done

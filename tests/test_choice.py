@@ -1,8 +1,5 @@
 """Which implementation runs. Lowering for `cuda` needs no GPU, so CI covers those rules too."""
 
-import os
-import subprocess
-import sys
 import threading
 from functools import partial
 
@@ -11,7 +8,7 @@ import pytest
 
 import jaxdnn
 from layers import block, grad, inputs, scan
-from support import cases, normal, targets, with_gradients
+from support import cases, normal, python, targets, with_gradients
 
 on_gpu = partial(targets, platform="cuda")
 CONVS = {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}
@@ -111,15 +108,13 @@ def test_settings_are_local_to_a_thread():
 @cases(
     "value, output", [("xla", "xla"), ("fast", "JAXDNN_IMPLEMENTATION: implementation is 'fast'")]
 )
-def test_the_environment_gives_the_defaults(value, output, tmp_path):
+def test_the_environment_gives_the_defaults(value, output):
     code = (
         "import jaxdnn, numpy;"
         "print(jaxdnn.explain(jaxdnn.max_pool, numpy.ones((4, 4)), (2,)).rows[0].implementation)"
     )
-    env = os.environ | {"JAXDNN_IMPLEMENTATION": value, "JAX_PLATFORMS": "cpu"}
-    run = subprocess.run(
-        [sys.executable, "-c", code], env=env, cwd=tmp_path, capture_output=True, text=True
-    )
+    env = {"JAXDNN_IMPLEMENTATION": value, "JAX_PLATFORMS": "cpu"}
+    run = python("-c", code, env=env, status=int(value == "fast"))
     assert output in (run.stdout or run.stderr)
 
 

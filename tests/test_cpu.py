@@ -1,9 +1,7 @@
 """What holds for every CPU kernel: each instruction set is right, and threads change no bit."""
 
 import os
-import subprocess
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -11,7 +9,7 @@ import pytest
 
 import jaxdnn
 from jaxdnn._core import library
-from support import assert_close, cases, normal, with_gradients
+from support import assert_close, cases, normal, python, with_gradients
 
 
 def network(x, w, depthwise, scale):
@@ -33,10 +31,7 @@ def results(implementation):
 
 def in_a_fresh_process(folder, cores, **env):
     path = folder / f"{cores}.npz"
-    env = os.environ | env | dict(JAX_PLATFORMS="cpu")
-    command = [sys.executable, Path(__file__), path, str(cores)]
-    done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    python(__file__, path, cores, env=dict(env, JAX_PLATFORMS="cpu"))
     return list(np.load(path).values())
 
 
@@ -53,10 +48,7 @@ def test_the_number_of_threads_changes_no_bit(tmp_path):
 
 
 def test_an_instruction_set_that_the_machine_lacks_is_refused():
-    env = os.environ | dict(JAXDNN_CPU="mmx")
-    done = subprocess.run(
-        [sys.executable, "-Pc", "import jaxdnn"], env=env, capture_output=True, text=True
-    )
+    done = python("-c", "import jaxdnn", env=dict(JAXDNN_CPU="mmx"), status=1)
     assert "JAXDNN_CPU is 'mmx'; on this machine it must be one of" in done.stderr
 
 

@@ -1,35 +1,27 @@
 import os
 import re
-import subprocess
-import sys
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from support import cases
+from support import cases, python
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 
 
-def run(*args, cwd):
-    done = subprocess.run(
-        [sys.executable, *map(str, args)], cwd=cwd, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
-
-
-def test_the_demo_learns_and_reports(tmp_path):
-    output = run(ROOT / "examples/train_digits.py", cwd=tmp_path)
+def test_the_demo_learns_and_reports():
+    output = python(ROOT / "examples/train_digits.py").stdout
     assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= 97
     assert re.search(r"batch_norm_grad .* native", output) and "in plain JAX" in output
 
 
-def test_the_readmes_example_runs(tmp_path):
+def test_the_readmes_example_runs():
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert "native" in run("-c", code, cwd=tmp_path)
+    assert "native" in python("-c", code).stdout
 
 
 def torch_resnet18(weights, x):
@@ -73,3 +65,19 @@ def test_notebooks_run(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     assert any(cell.get("outputs") for cell in notebook.cells)
+
+
+def test_two_processes_train_as_one_does():
+    def losses(processes):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            coordinator = f"127.0.0.1:{server.getsockname()[1]}"
+        args = ["--coordinator", coordinator, "--processes", processes, "--steps", 31, "--process"]
+        script, env = ROOT / "examples/train_distributed.py", {"JAX_PLATFORMS": "cpu"}
+        with ThreadPoolExecutor() as pool:
+            run = lambda n: python(script, *args, n, env=env, timeout=300).stdout
+            first, *_ = pool.map(run, range(processes))
+        return np.array(re.findall(r"loss ([\d.]+)", first), float)
+
+    one, two = losses(1), losses(2)
+    assert len(one) == 4 and one[-1] < one[0] / 4
+    np.testing.assert_allclose(two, one, rtol=5e-3)

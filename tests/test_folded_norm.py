@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 from functools import partial
 
 import jax
@@ -18,7 +16,7 @@ import jaxdnn
 from accelerated import assert_alike, recognised
 from jaxdnn._accelerate import fold
 from layers import grad, jvp
-from support import assert_close, both_ways, cases, normal, targets
+from support import assert_close, both_ways, cases, normal, python, targets
 
 ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6}
 
@@ -124,11 +122,7 @@ def test_a_constant_input_gives_the_bias():
 @pytest.mark.gpu
 def test_the_kernels_for_cards_before_hopper():
     tests = ["-q", "-p", "no:cacheprovider", __file__, "-k", "its_error or dwarfs"]
-    environment = os.environ | {"JAXDNN_GENERAL_KERNELS": "1"}
-    done = subprocess.run(
-        [sys.executable, "-Pm", "pytest", *tests], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stdout
+    assert " passed" in python("-m", "pytest", *tests, env={"JAXDNN_GENERAL_KERNELS": "1"}).stdout
 
 
 @pytest.mark.slow

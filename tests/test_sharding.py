@@ -1,4 +1,4 @@
-"""Several devices, which here are always CPUs."""
+"""Several devices. What runs here runs on CPUs."""
 
 import itertools
 import re
@@ -23,7 +23,7 @@ from layers import (
     pointwise,
     scan,
 )
-from support import assert_close, cases
+from support import assert_close, cases, python
 
 kinds = cases("kind", [AxisType.Auto, AxisType.Explicit])
 TOLERANCE = 1e-4
@@ -149,3 +149,23 @@ def test_pmap():
     f = jax.pmap(partial(block, axis_name="i"), "i", in_axes=(0, None, None, None), backend="cpu")
     got = f(x.reshape(4, 2, *x.shape[1:]), *rest)
     assert_close(np.asarray(got).reshape(x.shape), plain_block(x, *rest), TOLERANCE)
+
+
+@pytest.mark.gpu
+def test_the_program_for_four_gpus_keeps_its_kernels_and_gathers_nothing():
+    """It is compiled for a mocked topology, and not run."""
+    code = """
+import jax, layers
+mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
+specs = [jax.P("data"), jax.P(), jax.P(), jax.P()]
+types = [
+    jax.ShapeDtypeStruct(a.shape, "bfloat16", sharding=jax.NamedSharding(mesh, spec))
+    for a, spec in zip(layers.inputs(), specs)
+]
+both = lambda x, *rest: layers.mixed(layers.block(x, *rest), *rest)
+print(jax.jit(layers.grad(both)).lower(*types).compile().as_text())
+"""
+    text = python("-c", code, env={"JAX_MOCK_GPU_TOPOLOGY": "4x1x1"}).stdout
+    kernels = set(re.findall(r'custom_call_target="jaxdnn_(\w+)"', text))
+    assert kernels >= {"cudnn_conv_dw", "depthwise_dw", "norm", "norm_grad", "max_pool_grad"}
+    assert "all-reduce" in text and not re.search("all-gather|all-to-all|collective-permute", text)

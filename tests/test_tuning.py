@@ -1,10 +1,7 @@
 """How cuDNN's algorithm is chosen, and the cache of those choices. Each run is a fresh process."""
 
 import hashlib
-import os
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -13,7 +10,7 @@ import pytest
 
 import jaxdnn
 from jaxdnn._core.kernel import Kernel
-from support import assert_close, cases, normal, with_gradients
+from support import assert_close, cases, normal, python, with_gradients
 
 pytestmark = pytest.mark.gpu
 
@@ -29,9 +26,7 @@ def arrays():
 
 def in_a_fresh_process(cache, **env):
     """The number of problems that it tuned, and a digest of its results."""
-    env = os.environ | dict(env, JAXDNN_CACHE_DIR=str(cache), JAXDNN_LOG_TUNING="1")
-    done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    done = python(__file__, env=dict(env, JAXDNN_CACHE_DIR=str(cache), JAXDNN_LOG_TUNING="1"))
     return done.stderr.count("jaxdnn: tuned"), done.stdout
 
 

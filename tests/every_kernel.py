@@ -1,0 +1,103 @@
+"""Small calls of odd sizes, whose values and gradients between them reach every FFI target."""
+
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+import jaxdnn
+from jaxdnn import optim, tensor
+from jaxdnn._accelerate import fold
+from jaxdnn._core import ffi
+from support import normal, with_gradients
+
+
+def _folded(x, w, implementation):
+    """`accelerate` folds only large layers, and only under `None`."""
+    layer = lambda x, w: jaxdnn.batch_norm(jaxdnn.conv(x, w), training=True, activation="relu")[0]
+    with (
+        mock.patch.object(fold, "FEWEST_ELEMENTS", 0),
+        jaxdnn.config(implementation=implementation),
+    ):
+        return jaxdnn.accelerate(layer)(x, w)
+
+
+def _unpool(x, **options):
+    pooled, indices = jaxdnn.max_pool(x, (2, 2), return_indices=True, **options)
+    return jaxdnn.max_unpool(pooled, indices, x.shape[1:3], **options)
+
+
+def _batch_norm(x, scale, bias, **options):
+    return jaxdnn.batch_norm(x, scale, bias, training=True, **options)[0]
+
+
+def _frozen_norm(x, scale, bias, **options):
+    stats = jnp.zeros(x.shape[-1]), jnp.ones(x.shape[-1])
+    return jaxdnn.batch_norm(x, scale, bias, stats, training=False, **options)[0]
+
+
+def _cross_entropy(x, **options):
+    return jaxdnn.softmax_cross_entropy(x, x.argmin(-1), **options)
+
+
+def _adam(params, grads, **options):
+    state = optim.adam_init(params)
+    return optim.adam_update(params, grads, state, learning_rate=0.1, **options)[0]
+
+
+def calls(implementation, dtype="float32", channels=32):
+    """By name: a function that gives a value and its gradients, and its arguments."""
+    c = channels
+    x, row = normal(4, 7, 9, c, dtype=dtype), normal(c)
+    weight = lambda *shape: normal(*shape, dtype=dtype, scale=0.1)
+    found = {
+        "conv": (partial(jaxdnn.conv, stride=2, activation="relu"), x, weight(3, 3, c, c), row),
+        "batch_norm": (_batch_norm, x, row, row),
+        "frozen batch_norm": (_frozen_norm, x, row, row),
+        "max_pool": (partial(jaxdnn.max_pool, window=(3, 3), stride=2, padding=1), x),
+        "avg_pool": (partial(jaxdnn.avg_pool, window=(3, 3), stride=2, padding=1), x),
+        "softmax": (jaxdnn.softmax, x),
+        "tanh": (jaxdnn.tanh, x),
+    }
+    if implementation == "cudnn":
+        found["lrn"] = partial(jaxdnn.local_response_norm, size=3), x
+    else:
+        depthwise = partial(jaxdnn.conv, groups=c, padding="same", activation="silu")
+        fused = lambda x, *a, **o: _batch_norm(x, *a, residual=x, activation="relu", **o)
+        found |= {
+            "depthwise": (depthwise, x, weight(3, 3, 1, c), row),
+            "wide depthwise": (partial(depthwise, dilation=2), x, weight(2, 5, 1, c)),
+            "batch_norm with a residual": (fused, x, row, row),
+            "group_norm": (lambda x, *a, **o: jaxdnn.group_norm(x, 1, *a, **o), x, row, row),
+            "layer_norm": (partial(jaxdnn.layer_norm, activation="gelu"), x, row, row),
+            "max_unpool": (_unpool, x),
+            "resize": (partial(jaxdnn.resize, size=(12, 5)), x),
+            "cross-entropy": (_cross_entropy, x.reshape(-1, c)),
+            "prelu": (jaxdnn.prelu, x, row),
+            "affine": (tensor.affine, x, row, row),
+            "l2_normalize": (partial(tensor.l2_normalize, axis=1), x),
+            "transpose": (tensor.to_channels_first, x),
+        }
+    if implementation != "cudnn" and dtype == "bfloat16":
+        found["folded norm"] = _folded, x, weight(1, 1, c, 96)
+        found["folded first layer"] = _folded, x[..., :3], weight(3, 3, 3, 64)
+    bind = partial(partial, implementation=implementation)
+    steps = {name: (with_gradients(bind(f)), args) for name, (f, *args) in found.items()}
+    if implementation != "cudnn":
+        steps["adam"] = bind(_adam), ([x, x[..., :3]],) * 2
+    return {name: (jax.jit(f), args) for name, (f, args) in steps.items()}
+
+
+def custom_calls(platform, *kinds):
+    """Those that `calls(*kind)` lower to, with the types of their operands. Nothing runs."""
+    found, run = {}, ffi.CustomCall.__call__
+
+    def record(call, *operands):
+        found[call, tuple(jax.ShapeDtypeStruct(a.shape, a.dtype) for a in operands)] = None
+        return run(call, *operands)
+
+    with mock.patch.object(ffi.CustomCall, "__call__", record):
+        for f, args in (call for kind in kinds for call in calls(*kind).values()):
+            f.trace(*args).lower(lowering_platforms=({"gpu": "cuda"}.get(platform, platform),))
+    return list(found)

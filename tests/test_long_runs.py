@@ -1,0 +1,70 @@
+"""Threads, and memory over many steps and shapes. The latter each run in a fresh process."""
+
+import gc
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import psutil
+import pytest
+
+import jaxdnn
+from layers import LAYERS, block, grad, inputs
+from support import assert_close, cases, normal, python
+
+MIB = 2**20
+
+
+def test_eight_threads_compile_and_run_at_once():
+    def work(number):
+        ours, plain = LAYERS[["block", "mixed"][number % 2]]
+        args = inputs(batch=2 + number // 4)
+        step = jax.jit(grad(ours))
+        return [step(*args) for _ in range(50)], jax.jit(grad(plain))(*args)
+
+    with ThreadPoolExecutor(8) as pool:
+        for results, want in pool.map(work, range(8)):
+            assert_close(results, [want] * 50, 1e-4)
+
+
+def steps(numbers, step=jax.jit(grad(block))):  # noqa: B008
+    args = jax.device_put(inputs())
+    for _ in numbers:
+        jax.block_until_ready(step(*args))
+
+
+def shapes(numbers):
+    def layer(x, w):
+        return jaxdnn.resize(jaxdnn.max_pool(jaxdnn.conv(x, w), (2, 2)), scale=(1.5, 1.5))
+
+    for n in numbers:
+        with jaxdnn.config(autotune=False):
+            jax.jit(layer)(normal(1, 4 + n // 50, 4 + n % 50, 8), normal(3, 3, 8, 8))
+        if n % 50 == 49:  # JAX's own caches hold thousands of programs.
+            jax.clear_caches()
+
+
+def memory():
+    gc.collect()
+    device = jax.devices()[0].memory_stats() or {}
+    return psutil.Process().memory_info().rss, device.get("bytes_in_use", 0)
+
+
+@cases(
+    "run, count, most",
+    [
+        pytest.param("steps", 10_000, 4 * MIB, marks=pytest.mark.slow),
+        pytest.param("shapes", 2_000, 48 * MIB, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_memory_stays_flat(run, count, most):
+    host, device = map(int, python(__file__, run, count).stdout.split())
+    assert host < most and device <= 0
+
+
+if __name__ == "__main__":
+    run, count = globals()[sys.argv[1]], int(sys.argv[2])
+    run(range(count // 4))
+    before = memory()
+    run(range(count // 4, count))
+    print(*(after - first for first, after in zip(before, memory())))

@@ -1,0 +1,37 @@
+"""NVIDIA's compute-sanitizer, on every CUDA target.
+
+Each call is a program of its own, so that each buffer is a fresh allocation with nothing beside it.
+Results are copied to the host, where initcheck sees any byte that was not written. Under vmap, the
+groups of an odd size lie at addresses that are not 16-byte aligned.
+"""
+
+import shutil
+
+import jax
+import numpy as np
+import pytest
+
+import every_kernel
+from jaxdnn._core import library
+from support import cases, normal, python
+
+pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
+KINDS = [("native", "bfloat16", 32), ("native", "float32", 5), ("native", "float16", 13)]
+
+
+@cases("tool", ["memcheck", "racecheck", "initcheck"])
+def test_clean(tool):
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("compute-sanitizer is not on PATH")
+    env = dict(XLA_PYTHON_CLIENT_ALLOCATOR="platform")
+    under = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "20"]
+    under += ["--report-api-errors", "no"] * (tool == "memcheck")
+    ran = set(python(__file__, under=under, env=env).stdout.split())
+    assert ran >= {name for name in library.cuda.targets if "cudnn" not in name}
+
+
+if __name__ == "__main__":
+    for call, types in every_kernel.custom_calls("gpu", *KINDS):
+        operands = [np.abs(normal(3, *a.shape, scale=2)).astype(a.dtype) for a in types]
+        jax.device_get(jax.jit(jax.vmap(call))(*operands))
+        print(call.target, flush=True)
