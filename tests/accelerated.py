@@ -27,14 +27,15 @@ def recognised(fn, *args):
     return Counter(name(row) for row in rows if not row.reason.startswith("left"))
 
 
-def results(fn, args):
+def results(fn, args, options=None):
     """The outputs, and the gradients of a loss in which all count, running statistics too."""
 
     def loss(*args):
         out = fn(*args)
         return sum(jnp.sin(jnp.float32(v)).sum() for v in jax.tree.leaves(out)), out
 
-    grads, out = jax.jit(jax.grad(loss, range(len(args)), has_aux=True, allow_int=True))(*args)
+    step = jax.grad(loss, range(len(args)), has_aux=True, allow_int=True)
+    grads, out = jax.jit(step, compiler_options=options)(*args)
     return [v for v in jax.tree.leaves((out, grads)) if v.dtype != jax.dtypes.float0]
 
 
@@ -48,8 +49,8 @@ def assert_alike(got, want, tolerance=2e-4):
         assert np.linalg.norm(a - b) <= tolerance * (np.linalg.norm(b) + floor), f"leaf {i}"
 
 
-def check(fn, args, expected=None, wrap=lambda f: f, tolerance=2e-4):
+def check(fn, args, expected=None, wrap=lambda f: f, tolerance=2e-4, options=None):
     fast = wrap(jaxdnn.accelerate(fn))
     if expected is not None:
         assert recognised(fast, *args) == expected
-    assert_alike(results(fast, args), results(wrap(fn), args), tolerance)
+    assert_alike(results(fast, args, options), results(wrap(fn), args, options), tolerance)

@@ -180,7 +180,8 @@ LOOK_ALIKES = {
 @cases("name", RECOGNISED | LOOK_ALIKES)
 def test_meaning_is_kept(name):
     fn, expected = (RECOGNISED | LOOK_ALIKES)[name]
-    check(fn, (X,), expected)
+    # On a GPU, XLA would drop a rounding from one program and not from the other.
+    check(fn, (X,), expected, options={"xla_allow_excess_precision": False})
 
 
 def test_a_while_loop():

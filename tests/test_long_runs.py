@@ -1,4 +1,4 @@
-"""Threads, and memory over many steps and shapes. The latter each run in a fresh process."""
+"""Threads, and memory over many steps and shapes. Each runs in a fresh process."""
 
 import gc
 import sys
@@ -15,7 +15,7 @@ from support import assert_close, cases, normal, python
 MIB = 2**20
 
 
-def test_eight_threads_compile_and_run_at_once():
+def threads():
     def work(number):
         ours, plain = LAYERS[["block", "mixed"][number % 2]]
         args = inputs(batch=2 + number // 4)
@@ -25,6 +25,12 @@ def test_eight_threads_compile_and_run_at_once():
     with ThreadPoolExecutor(8) as pool:
         for results, want in pool.map(work, range(8)):
             assert_close(results, [want] * 50, 1e-4)
+
+
+@cases("platform", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.exhaustive])])
+def test_eight_threads_compile_and_run_at_once(platform):
+    code = "import test_long_runs; test_long_runs.threads()"
+    python("-c", code, env=dict(JAX_PLATFORMS=platform, JAX_DEFAULT_MATMUL_PRECISION="highest"))
 
 
 def steps(numbers, step=jax.jit(grad(block))):  # noqa: B008

@@ -19,6 +19,7 @@ import jaxdnn
 from jaxdnn._bench import device_time
 from jaxdnn._bench.result import Result
 
+_RATE = 1e-5  # The random ResNet-50 diverges at usual rates.
 _CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
 
 
@@ -156,7 +157,7 @@ def _train(apply: Any, state: Any, images: Any, labels: Any) -> Any:
 
     (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(variables["params"])
     momentum = jax.tree.map(lambda m, g: 0.9 * m + g, momentum, grads)
-    params = jax.tree.map(lambda p, m: p - 1e-3 * m, variables["params"], momentum)
+    params = jax.tree.map(lambda p, m: p - _RATE * m, variables["params"], momentum)
     return ({"params": params, "batch_stats": stats}, momentum), value
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import tempfile
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -30,17 +31,23 @@ def record(run: Callable[[], Any], on_gpu: bool) -> list[Span]:
         return sorted(_kernels(planes) if on_gpu else _cpu_instructions(planes))
 
 
+def _stats(event: Any) -> dict[str, Any]:
+    # JAX warns in here on Python 3.12, and aborts the process if that warning is made an error.
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        return dict(event.stats)
+
+
 def _kernels(planes: Any) -> Iterator[Span]:
     gpus = (plane for plane in planes if plane.name.startswith("/device:GPU"))
     for line in (line for plane in gpus for line in plane.lines if "Stream" in line.name):
         for event in line.events:
-            instruction = dict(event.stats).get("hlo_op", "")
+            instruction = _stats(event).get("hlo_op", "")
             yield Span(event.start_ns / 1e9, event.end_ns / 1e9, event.name, instruction)
 
 
 def _cpu_instructions(planes: Any) -> Iterator[Span]:
     """One that is spread over threads returns at once, and a linked event marks its end."""
-    events = [(e, dict(e.stats)) for plane in planes for line in plane.lines for e in line.events]
+    events = [(e, _stats(e)) for plane in planes for line in plane.lines for e in line.events]
     ends = {stats["_c"]: event.end_ns for event, stats in events if "_c" in stats}
     for event, stats in events:
         if "hlo_op" in stats:
