@@ -8,8 +8,12 @@ export JAXDNN_CUDA ?= $(if $(GPU),ON,OFF)
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cc jaxdnn -type f -not -name '*.pyc')
 QUICK := not slow and not exhaustive
+FOLLOWS_JAX := accelerate accelerate_frameworks choice factory faults flax_layers profile sharding transforms
+NEWEST := build/newest
+NEWER_PYTHON ?= $(lastword python3.12 $(wildcard $(shell pyenv root 2>/dev/null)/versions/3.12.*/bin/python))
 
-.PHONY: demo test test-slow test-gpu test-exhaustive test-sanitized lint check-cuda clean
+.PHONY: demo test test-slow test-gpu test-exhaustive test-sanitized test-newest
+.PHONY: lint docs check-cuda sdist wheel clean
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/train_digits.py
@@ -18,7 +22,7 @@ test: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto -m "$(QUICK)"
 
 test-slow: $(VENV)/.has-dev
-	$(BIN)/pytest -q -n auto -m slow
+	$(BIN)/pytest -q -n auto -m "slow and not exhaustive"
 
 test-gpu: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 16 --require-gpu -m "not exhaustive"
@@ -33,7 +37,18 @@ test-sanitized: $(VENV)/.has-test
 	    --target build/sanitized/site -Cbuild-dir=build/sanitized/objects .
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ASAN_OPTIONS=detect_leaks=0 PYTHONPATH=$(CURDIR)/build/sanitized/site \
-	    $(BIN)/pytest -q -n auto -m "$(QUICK)" -k "native and not sharded and not transforms"
+	    $(BIN)/pytest -q -n auto -k "native and not (sharded or transforms or opinfo)"
+
+# The newest JAX, which needs a newer Python, and the sdist as a machine without nvcc installs it.
+# PyTorch is left out, so the tests are those that JAX's changes can break.
+test-newest: sdist
+	rm -rf $(NEWEST) && $(NEWER_PYTHON) -m venv $(NEWEST)
+	CUDACXX=/absent/nvcc JAXDNN_CUDA=AUTO $(NEWEST)/bin/pip install --no-cache-dir --log $(NEWEST)/log -q \
+	    "$$(echo dist/*.tar.gz)[examples,bench]" hypothesis pytest pytest-xdist flatbuffers
+	grep -q "building the CPU module alone" $(NEWEST)/log
+	! grep -i "collecting nvidia" $(NEWEST)/log
+	$(NEWEST)/bin/python examples/train_digits.py
+	$(NEWEST)/bin/pytest -q -n auto -m "$(QUICK)" -k "not keras" $(FOLLOWS_JAX:%=tests/test_%.py)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check
@@ -41,9 +56,21 @@ lint: $(VENV)/.has-dev
 	$(BIN)/mypy
 	find cc -type f | xargs $(BIN)/clang-format --dry-run --Werror
 
+docs: $(VENV)/.has-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build -q
+
+sdist: | $(VENV)
+	$(BIN)/pip install -q build
+	rm -f dist/*.tar.gz && $(BIN)/python -m build --sdist
+
+# For Ampere, Hopper and Blackwell. Other cards compile the PTX.
+wheel: sdist
+	JAXDNN_CUDA=ON JAXDNN_CUDA_ARCHITECTURES="80-real;90;100-real;120-real;90-virtual" \
+	    $(BIN)/pip wheel -q --no-deps --no-cache-dir -w dist dist/*.tar.gz
+
 # Builds a wheel with the CUDA module, which needs nvcc but no GPU.
 check-cuda: | $(VENV)
-	JAXDNN_CUDA=ON JAXDNN_CUDA_ARCHITECTURES=90 $(BIN)/pip wheel -q --no-deps -w dist \
+	JAXDNN_CUDA=ON JAXDNN_CUDA_ARCHITECTURES=90 $(BIN)/pip wheel -q --no-deps -w build/sm_90 \
 	    -Cbuild-dir=build/cuda .
 
 clean:

@@ -51,7 +51,7 @@ def main() -> None:
     whole, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("data")))
 
     digits, rng = load_digits(), np.random.default_rng(0)  # The same draws in every process.
-    images = np.float32(digits.images[..., None] / 8 - 1)
+    images = (digits.images[..., None] / 8 - 1).astype(np.float32)
     draw = lambda *shape: jax.device_put(0.1 * rng.standard_normal(shape, np.float32), whole)
     params = dict(convs=[draw(3, 3, 1, 16), draw(3, 3, 16, 32)], head=draw(128, 10))
     with jax.set_mesh(mesh):

@@ -291,6 +291,7 @@ LIKELIER = [*STEPS, "conv", "conv", "batch norm", "add", "silu"]
     st.lists(st.tuples(st.sampled_from(LIKELIER), st.integers(0, 7)), min_size=3, max_size=8),
     st.integers(0, 15),
 )
+@pytest.mark.slow
 def test_drawn_networks(steps, also_returned):
     def network(x):
         values = [x]

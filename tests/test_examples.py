@@ -60,11 +60,14 @@ def test_pretrained_logits_are_pytorchs():
 
 
 @cases("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.stem)
-def test_notebooks_run(path, tmp_path):
+def test_notebooks_run(path):
     nbformat, nbclient = pytest.importorskip("nbformat"), pytest.importorskip("nbclient")
     notebook = nbformat.read(path, as_version=4)
-    nbclient.NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert any(cell.get("outputs") for cell in notebook.cells)
+    outputs = lambda: [out for cell in notebook.cells for out in cell.get("outputs", [])]
+    pictures = lambda: sum("image/png" in out.get("data", {}) for out in outputs())
+    stored = pictures()
+    nbclient.NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
+    assert pictures() == stored > 0
 
 
 def test_two_processes_train_as_one_does():

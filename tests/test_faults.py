@@ -83,6 +83,7 @@ def test_running_out_of_memory_is_an_exception():
     assert_close(jaxdnn.max_pool(x, (2,)), x.reshape(1, 2, 2, 8).max(2))
 
 
+@pytest.mark.slow
 def test_the_persistent_cache_serves_a_fresh_process_of_the_same_build_only(tmp_path):
     code = """
 import sys, jax, numpy, layers

@@ -59,6 +59,7 @@ def test_native_targets_refuse_a_buffer_of_another_type_or_size(platform):
 
 
 @cases("target", library._cpu.targets)
+@pytest.mark.slow
 def test_native_targets_survive_other_damage(target, platform="cpu"):
     call, operands = recorded(platform)[target]
     damaged = [(replace(call, workspace=min(call.workspace, 1)), operands)]

@@ -28,6 +28,7 @@ def threads():
 
 
 @cases("platform", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.exhaustive])])
+@pytest.mark.slow
 def test_eight_threads_compile_and_run_at_once(platform):
     code = "import test_long_runs; test_long_runs.threads()"
     python("-c", code, env=dict(JAX_PLATFORMS=platform, JAX_DEFAULT_MATMUL_PRECISION="highest"))

@@ -68,6 +68,7 @@ def test_sharded_batch(kind, transform):
 
 @kinds
 @cases("layer", ["mixed", "others"])
+@pytest.mark.slow
 def test_sharded_batch_of_the_other_ops(kind, layer):
     with jax.set_mesh(mesh := make_mesh(kind)):
         check(grad, place(mesh, inputs(), P("data")), layer)
@@ -100,6 +101,7 @@ def test_vmap_of_a_sharded_batch(kind, spec):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_other_shardings_are_right(kind, layer, specs):
     with jax.set_mesh(mesh := make_mesh(kind, (2, 2))):
         check(grad, place(mesh, inputs(), *specs), layer, gathers=True)
@@ -116,6 +118,7 @@ def test_a_sharded_channel_axis_goes_to_xla():
 @cases("check_vma", [True, False])
 @cases("shape, manual", [((4, 1), {"data", "model"}), ((2, 2), {"data"})])
 @cases("axis_name", [None, "data"])
+@pytest.mark.slow
 def test_shard_map(kind, check_vma, shape, manual, axis_name):
     specs = dict(in_specs=(P("data"), P(), P(), P()), out_specs=P("data"))
     over = partial(jax.shard_map, **specs, axis_names=manual, check_vma=check_vma)
@@ -133,6 +136,7 @@ def test_shard_map(kind, check_vma, shape, manual, axis_name):
 
 @cases("layer", LAYERS)
 @cases("transform", [grad, jvp])
+@pytest.mark.slow
 def test_derivatives_inside_shard_map(layer, transform):
     ours, plain = LAYERS[layer]
     ours = partial(ours, axis_name="data") if layer == "block" else ours
@@ -152,10 +156,12 @@ def test_pmap():
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 def test_the_program_for_four_gpus_keeps_its_kernels_and_gathers_nothing():
     """It is compiled for a mocked topology, and not run."""
     code = """
 import jax, layers
+jax.config.update("jax_mock_gpu_topology", "4x1x1")
 mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
 specs = [jax.P("data"), jax.P(), jax.P(), jax.P()]
 types = [
@@ -165,7 +171,7 @@ types = [
 both = lambda x, *rest: layers.mixed(layers.block(x, *rest), *rest)
 print(jax.jit(layers.grad(both)).lower(*types).compile().as_text())
 """
-    text = python("-c", code, env={"JAX_MOCK_GPU_TOPOLOGY": "4x1x1"}).stdout
+    text = python("-c", code).stdout
     kernels = set(re.findall(r'custom_call_target="jaxdnn_(\w+)"', text))
     assert kernels >= {"cudnn_conv_dw", "depthwise_dw", "norm", "norm_grad", "max_pool_grad"}
     assert "all-reduce" in text and not re.search("all-gather|all-to-all|collective-permute", text)

@@ -150,6 +150,7 @@ def test_transforms(name):
     [(AxisType.Auto, "native"), (AxisType.Explicit, "native"), (AxisType.Explicit, None)],
 )
 @cases("name", FUNCTIONS)
+@pytest.mark.slow
 def test_a_sharded_batch_is_not_gathered(name, kind, implementation):
     mesh = jax.make_mesh((2,), ("n",), (kind,), devices=jax.devices("cpu")[:2])
     f, args = partial(FUNCTIONS[name][0], implementation=implementation), operands(name)

@@ -37,7 +37,7 @@ def check(transform, layer, args):
     assert_close(jax.jit(transform(ours))(*args), jax.jit(transform(plain))(*args), TOLERANCE)
 
 
-@cases("layer", LAYERS)
+@cases("layer", ["block", *(pytest.param(n, marks=pytest.mark.slow) for n in ("mixed", "others"))])
 @cases("name", TRANSFORMS)
 def test_transforms(layer, name):
     check(TRANSFORMS[name], layer, inputs())
@@ -93,6 +93,7 @@ SUBSETS = [m for m in itertools.product([1, None], *[[0, None]] * 3) if set(m) !
     + list(itertools.product(["mixed", "others"], SUBSETS[::7] + SUBSETS[11:12])),
     ids=str,
 )
+@pytest.mark.slow
 def test_vmap(layer, mapped):
     both = lambda f: lambda *a: (jax.vmap(grad(f), mapped)(*a), grad(jax.vmap(f, mapped))(*a))
     check(both, layer, inputs(mapped, size=3))

@@ -73,6 +73,13 @@ def accelerate(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     `fn` must be traceable and, apart from the NNX modules that it is given, pure. Put `jit` and
     `grad` outside: each call traces `fn` again, and a `grad` inside hides the norms.
+
+    Examples:
+        >>> window = (1, 2, 1)
+        >>> def pool(x):
+        ...     return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, window, window, "VALID")
+        >>> jaxdnn.accelerate(pool)(jnp.arange(4.0).reshape(1, 4, 1)).ravel().tolist()
+        [1.0, 3.0]
     """
     if not callable(fn):
         raise TypeError(f"accelerate: fn is {type(fn)}; it must be a function, such as model.apply")

@@ -130,7 +130,7 @@ class Step:
         from sklearn.datasets import load_digits
 
         digits, rng, like = load_digits(), np.random.default_rng(2), self.data[0]
-        images = np.float32(digits.images[..., None] / 8 - 1)
+        images = (digits.images[..., None] / 8 - 1).astype(np.float32)
         enlarge = jax.jit(lambda x: jax.image.resize(x, like.shape, "linear").astype(like.dtype))
         state, losses = jax.device_put(self.start), []
         for batch in rng.integers(0, len(images), (steps, len(like))):

@@ -22,7 +22,7 @@ Call = tuple[float, Callable[..., Any], Callable[[Any, Any], list[Any]]]
 def _calls(shape: tuple[int, ...]) -> dict[str, Call]:
     """Each with the bytes that it must move, in multiples of x's, and its operands from x and y."""
     half = shape[3] // 2
-    region = dict(dest_start=(0,) * 4, src_start=(0, 0, 0, half), size=(*shape[:3], half))
+    region: Any = dict(dest_start=(0,) * 4, src_start=(0, 0, 0, half), size=(*shape[:3], half))
     one, two = lambda x, y: [x], lambda x, y: [x, y]
     calls: dict[str, Call] = {
         "affine": (2, partial(T.affine, scale=2.0, shift=1.0), one),

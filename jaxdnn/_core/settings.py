@@ -91,6 +91,11 @@ def config(
         deterministic: Use only algorithms whose bits repeat, and never choose by timing.
         autotune: Time cuDNN's candidates for each problem. `False` takes its first suggestion.
         workspace_limit: The most scratch memory that one call may use, in bytes.
+
+    Examples:
+        >>> with jaxdnn.config(implementation="xla"):
+        ...     jaxdnn.explain(jaxdnn.softmax, jnp.ones((8, 64))).rows[0].reason
+        'preferred by the settings'
     """
     given = dict(
         implementation=implementation,

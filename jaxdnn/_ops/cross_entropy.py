@@ -90,6 +90,11 @@ def softmax_cross_entropy(
         labels: They have the shape of `logits` without `axis`. One out of range gives NaN.
         label_smoothing: The share of the target that is spread evenly over all classes.
         ignore_index: A label whose loss and gradient are 0.
+
+    Examples:
+        >>> logits = jnp.array([[0.0, -50], [0.0, -50]])
+        >>> jaxdnn.softmax_cross_entropy(logits, jnp.array([1, -1]), ignore_index=-1).tolist()
+        [50.0, 0.0]
     """
     check = Checker("softmax_cross_entropy", implementation)
     x = check.floats("logits", logits)

@@ -33,17 +33,32 @@ def _apply(op: str, x: Any, implementation: str | None, parameter: Any = None) -
 
 
 def relu(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """`max(x, 0)`, with a gradient of 0 at 0."""
+    """`max(x, 0)`, with a gradient of 0 at 0.
+
+    Examples:
+        >>> jaxdnn.relu(jnp.array([-1.0, 2])).tolist()
+        [0.0, 2.0]
+    """
     return _apply("relu", x, implementation)
 
 
 def relu6(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """`clipped_relu(x, 6)`."""
+    """`clipped_relu(x, 6)`.
+
+    Examples:
+        >>> jaxdnn.relu6(jnp.array([-1.0, 2, 7])).tolist()
+        [0.0, 2.0, 6.0]
+    """
     return _apply("relu6", x, implementation)
 
 
 def clipped_relu(x: ArrayLike, ceiling: float, *, implementation: str | None = None) -> Array:
-    """`min(max(x, 0), ceiling)`, with a gradient of 0 at both kinks."""
+    """`min(max(x, 0), ceiling)`, with a gradient of 0 at both kinks.
+
+    Examples:
+        >>> jaxdnn.clipped_relu(jnp.array([-1.0, 2, 7]), 3).tolist()
+        [0.0, 2.0, 3.0]
+    """
     return _apply(
         "clipped_relu", x, implementation, Checker("clipped_relu", None).real("ceiling", ceiling, 0)
     )
@@ -52,19 +67,34 @@ def clipped_relu(x: ArrayLike, ceiling: float, *, implementation: str | None = N
 def leaky_relu(
     x: ArrayLike, slope: ArrayLike = 0.01, *, implementation: str | None = None
 ) -> Array:
-    """`x` where `x >= 0`, and otherwise `slope * x`. A slope that is an array makes it `prelu`."""
+    """`x` where `x >= 0`, and otherwise `slope * x`. A slope that is an array makes it `prelu`.
+
+    Examples:
+        >>> jaxdnn.leaky_relu(jnp.array([-1.0, 2]), 0.25).tolist()
+        [-0.25, 2.0]
+    """
     if isinstance(slope, Array):
         return prelu(x, slope, implementation=implementation)
     return _apply("leaky_relu", x, implementation, Checker("leaky_relu", None).real("slope", slope))
 
 
 def sigmoid(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`.
+
+    Examples:
+        >>> jaxdnn.sigmoid(jnp.array([0.0, 100])).tolist()
+        [0.5, 1.0]
+    """
     return _apply("sigmoid", x, implementation)
 
 
 def tanh(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """The hyperbolic tangent."""
+    """The hyperbolic tangent.
+
+    Examples:
+        >>> jaxdnn.tanh(jnp.array([0.0, -100])).tolist()
+        [0.0, -1.0]
+    """
     return _apply("tanh", x, implementation)
 
 

@@ -71,6 +71,10 @@ def prelu(
     """`x` where `x >= 0`, and otherwise `slope * x`, with a slope that can be learnt.
 
     `slope` is one value, or one for each channel along `axis`.
+
+    Examples:
+        >>> jaxdnn.prelu(jnp.array([[-1.0, -1], [2, 2]]), jnp.array([0.5, 3])).tolist()
+        [[-0.5, -3.0], [2.0, 2.0]]
     """
     check = Checker("prelu", implementation)
     x = check.floats("x", x)

@@ -106,7 +106,13 @@ def softmax(
 ) -> Array:
     """`exp(x) / sum(exp(x))` over `axis`. A tuple of axes makes one distribution over them all.
 
+    The result has the shape of `x`.
+
     Elements where `where` is false take no part, and give 0 and a zero gradient.
+
+    Examples:
+        >>> jaxdnn.softmax(jnp.ones(3), where=jnp.array([True, False, True])).tolist()
+        [0.5, 0.0, 0.5]
     """
     return _apply("softmax", x, axis, where, implementation)
 
@@ -118,5 +124,12 @@ def log_softmax(
     where: ArrayLike | None = None,
     implementation: str | None = None,
 ) -> Array:
-    """The logarithm of `softmax`, without forming it. Masked elements give `-inf`."""
+    """The logarithm of `softmax`, without forming it. Masked elements give `-inf`.
+
+    That is `x - log(sum(exp(x)))` over `axis`, in the shape of `x`.
+
+    Examples:
+        >>> jaxdnn.log_softmax(jnp.array([0.0, -1000])).tolist()
+        [0.0, -1000.0]
+    """
     return _apply("log_softmax", x, axis, where, implementation)

@@ -99,5 +99,11 @@ def explain(
     Arrays among the arguments may be given as `jax.ShapeDtypeStruct`. To see the backward pass,
     explain `jax.grad(fn)`. `platform="cuda"` answers for a GPU from a machine without one, except
     for whether cuDNN has a plan.
+
+    Examples:
+        >>> layer = lambda x: jaxdnn.batch_norm(x, training=True, activation="relu")[0].sum()
+        >>> report = jaxdnn.explain(jax.grad(layer), jnp.ones((8, 32)))
+        >>> [(row.op, row.implementation) for row in report.rows]
+        [('batch_norm', 'native'), ('batch_norm_grad', 'native')]
     """
     return Report(tuple(entry.row for entry in inspect(fn, args, kwargs, platform).entries))

@@ -38,6 +38,10 @@ def conv(
 ) -> Array:
     """`activation(correlate(x, w) + bias + residual)`, over 1, 2 or 3 spatial axes.
 
+    Along each axis, `y[o] = sum(w[k] * x[o * stride + k * dilation - low])` over the window and a
+    group's input channels. There are `(n + low + high - dilation * (window - 1) - 1) // stride + 1`
+    outputs.
+
     Args:
         x: `(*batch, *spatial, C_in)`, or `(*batch, C_in, *spatial)` in `"channels_first"`.
         w: `(*window, C_in / groups, C_out)`, or `(C_out, C_in / groups, *window)`. It is cast to
@@ -55,6 +59,12 @@ def conv(
         precision: As in `jax.lax`. `"highest"` keeps float32 off the TF32 tensor cores.
         layout: `"channels_last"` (Flax's arrays) or `"channels_first"` (PyTorch's).
         implementation: `"native"`, `"cudnn"`, `"xla"`, or `None` for the fastest that serves.
+
+    Examples:
+        >>> x, w = jnp.ones((8, 32, 32, 3)), jnp.ones((3, 3, 3, 16))
+        >>> y = jaxdnn.conv(x, w, stride=2, padding=1, activation="relu")
+        >>> y.shape, y[0, :2, :2, 0].tolist()
+        ((8, 16, 16, 16), [[12.0, 18.0], [18.0, 27.0]])
     """
     check = Checker("conv", implementation)
     x, w, order = _operands(check, x, w, flip_kernel, layout)
@@ -104,6 +114,11 @@ def conv_transpose(
         output_padding: Added at the high end. It is less than `max(stride, dilation)`.
 
     The other arguments are as in `conv`.
+
+    Examples:
+        >>> x, w = jnp.array([[1.0], [2.0]]), jnp.ones((3, 1, 1))
+        >>> jaxdnn.conv_transpose(x, w, stride=2).ravel().tolist()
+        [1.0, 1.0, 3.0, 2.0, 2.0]
     """
     check = Checker("conv_transpose", implementation)
     x, w, order = _operands(check, x, w, flip_kernel, layout)
@@ -135,6 +150,11 @@ def dense(
     """`activation(x @ w + bias + residual)`, for `x` of `(*batch, in)` and `w` of `(in, out)`.
 
     The other arguments are as in `conv`.
+
+    Examples:
+        >>> x, w, bias = jnp.ones(3), jnp.ones((3, 2)), jnp.array([1.0, -5])
+        >>> jaxdnn.dense(x, w, bias, activation="relu").tolist()
+        [4.0, 0.0]
     """
     check = Checker("dense", implementation)
     x, order = check.image("x", x, 0, "channels_last")

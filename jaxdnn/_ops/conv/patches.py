@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -55,7 +56,7 @@ def _native(site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
         raise Unsupported("it takes images of fewer than 2**30 16-bit elements")
     axes = window.in_3d(spec.axes)
     y = like((len(a.x), *(axis.out for axis in axes), width(spec)), a.x.dtype)
-    attributes = dict(window.attributes(axes), window=[axis.window for axis in axes])
+    attributes: Any = window.attributes(axes) | dict(window=[axis.window for axis in axes])
     out = site.run("patches", dict(x=window.as_5d(a.x)), dict(y=y), **attributes)
     return dict(y=out["y"].reshape(y.shape[:1] + y.shape[1 - a.x.ndim :]))
 

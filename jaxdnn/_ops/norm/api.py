@@ -77,6 +77,8 @@ def batch_norm(
 ) -> tuple[Array, Any]:
     """`activation((x - mean) / sqrt(var + eps) * scale + bias + residual)`, and the statistics.
 
+    `y` has the shape of `x`, which may have any number of axes.
+
     Args:
         scale, bias: They have the shape of the feature axes, as the statistics do.
         stats: Any `(mean, var)` pair. It comes back in the same container, float32 or wider.
@@ -89,6 +91,12 @@ def batch_norm(
         axis_name: A `vmap` or `shard_map` axis, or several, to pool the statistics over.
         where: Statistics count only its true elements. All elements are normalised.
         residual, activation, implementation: As in `conv`.
+
+    Examples:
+        >>> x = jnp.array([[1.0], [5.0]])  # Two samples of one feature.
+        >>> y, stats = jaxdnn.batch_norm(x, training=True, eps=0)
+        >>> y.round(4).tolist(), stats.mean.tolist(), stats.var.tolist()
+        ([[-1.0], [1.0]], [3.0], [8.0])
     """
     check = Checker("batch_norm", implementation)
     x = check.floats("x", x)
@@ -199,6 +207,8 @@ def group_norm(
 ) -> Array:
     """Normalises each group of channels of each sample, over the sample's other axes too.
 
+    That is `activation((x - mean) / sqrt(var + eps) * scale + bias + residual)`, in x's shape.
+
     Args:
         groups: Divides the channels. One group for each channel is instance normalisation.
         scale, bias: `(C,)`, or `(*batch, C)` to condition each sample.
@@ -206,6 +216,10 @@ def group_norm(
         batch_ndim: How many of the first axes are the batch. 0 is unbatched.
         where: Statistics count only its true elements. All elements are normalised.
         residual, activation, implementation: As in `conv`.
+
+    Examples:
+        >>> jaxdnn.group_norm(jnp.array([[1.0, 3, 10, 30]]), 2, eps=0).round(4).tolist()
+        [[-1.0, 1.0, -1.0, 1.0]]
     """
     check = Checker("group_norm", implementation)
     x = check.floats("x", x)

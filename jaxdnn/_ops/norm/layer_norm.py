@@ -104,7 +104,13 @@ def layer_norm(
 ) -> Array:
     """Normalises over `axis`, one or several. `scale` and `bias` have the shape of those axes.
 
+    That is `activation((x - mean) / sqrt(var + eps) * scale + bias + residual)`, in x's shape.
+
     `residual`, `activation` and `implementation` are as in `conv`.
+
+    Examples:
+        >>> jaxdnn.layer_norm(jnp.array([[1.0, 3], [30, 10]]), eps=0).round(4).tolist()
+        [[-1.0, 1.0], [1.0, -1.0]]
     """
     check = Checker("layer_norm", implementation)
     x = check.floats("x", x)

@@ -77,7 +77,14 @@ def local_response_norm(
     axis: int = -1,
     implementation: str | None = None,
 ) -> Array:
-    """`x / (k + alpha / size * sum(x ** 2)) ** beta`, summed over `size` neighbouring channels."""
+    """`x / (k + alpha / size * sum(x ** 2)) ** beta`, summed over `size` neighbouring channels.
+
+    The channels lie along `axis`. The result has the shape of `x`.
+
+    Examples:
+        >>> jaxdnn.local_response_norm(jnp.array([1.0, 1, 0]), 3, alpha=3, beta=1, k=2).tolist()
+        [0.25, 0.25, 0.0]
+    """
     check = Checker("local_response_norm", implementation)
     x = check.floats("x", x)
     at = check.axis("axis", axis, x.ndim)

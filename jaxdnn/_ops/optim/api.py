@@ -65,10 +65,20 @@ def adam_update(
     """A step of `torch.optim.Adam`, or with `decoupled` of `AdamW`. It runs in place where the
     parameters and the state are donated.
 
+    `mu` and `nu` follow the gradient and its square at rates `1 - b1` and `1 - b2`. With both
+    corrected for their zero start, the step is `-learning_rate * mu / (sqrt(nu) + eps)`.
+
     Args:
         grads: Shaped like `params`. Where it is `None`, a parameter and its state do not change.
         learning_rate, weight_decay: Scalars, or pytrees of them shaped like `params`.
         b1, b2, eps: Scalars. All scalars may be traced.
+
+    Examples:
+        >>> params, grads = {"w": jnp.ones(2)}, {"w": jnp.array([3.0, -7])}
+        >>> state = optim.adam_init(params)
+        >>> params, state = optim.adam_update(params, grads, state, learning_rate=0.5)
+        >>> params["w"].round(4).tolist(), int(state.count)
+        ([0.5, 1.5], 1)
     """
     check = Checker("adam_update", implementation)
     count, mu, nu = _fields(check, state, AdamState)
@@ -111,7 +121,16 @@ def sgd_update(
     nesterov: bool = False,
     implementation: str | None = None,
 ) -> tuple[Any, SgdState]:
-    """A step of `torch.optim.SGD`. The arguments are as in `adam_update`."""
+    """A step of `torch.optim.SGD`. The arguments are as in `adam_update`.
+
+    With `g = grad + weight_decay * param`, the trace becomes `momentum * trace + g`. The step is
+    `-learning_rate` times that, or with `nesterov` times `g + momentum * trace`.
+
+    Examples:
+        >>> w = jnp.ones(2)
+        >>> optim.sgd_update(w, 2 * w, optim.sgd_init(w), learning_rate=0.25)[0].tolist()
+        [0.5, 0.5]
+    """
     check = Checker("sgd_update", implementation)
     trees = {"grads": grads, "state.trace": _fields(check, state, SgdState)[0]}
     shared = lambda dtype: dict(b1=_scalar(check, "momentum", momentum, dtype))
@@ -148,7 +167,8 @@ def _like_params(check: Checker, name: str, tree: Any, params: Any) -> list[Any]
     """A value for each parameter. One value, or `None`, may stand for a whole subtree."""
     is_none = lambda value: value is None
     try:
-        leaves, outer = jax.tree.flatten(tree, is_none)
+        leaves = jax.tree.leaves(tree, is_none)
+        outer: Any = jax.tree.structure(tree, is_none)
         parts = outer.flatten_up_to(params)
     except (ValueError, TypeError) as error:
         raise ValueError(

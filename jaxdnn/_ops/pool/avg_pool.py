@@ -28,6 +28,11 @@ def avg_pool(
 
     With `count_include_pad`, padding counts as zeros; what `ceil_mode` adds past it never counts.
     The other arguments are as in `max_pool`.
+
+    Examples:
+        >>> x = jnp.array([1.0, 5, 3, 4, 2])[:, None]  # Five positions of one channel.
+        >>> jaxdnn.avg_pool(x, (2,), ceil_mode=True).ravel().tolist()
+        [3.0, 3.5, 2.0]
     """
     check = Checker("avg_pool", implementation)
     x, order = check.image("x", x, len(check.per_axis("window", window)), layout)
@@ -48,6 +53,10 @@ def adaptive_avg_pool(
 
     Output `o` of `out` is the mean of the inputs from `floor(o * n / out)` up to, and not
     including, `ceil((o + 1) * n / out)`.
+
+    Examples:
+        >>> jaxdnn.adaptive_avg_pool(jnp.ones((8, 7, 7, 64)), (1, 1)).shape
+        (8, 1, 1, 64)
     """
     check = Checker("adaptive_avg_pool", implementation)
     x, order = check.image("x", x, len(check.per_axis("size", size)), layout)

@@ -206,6 +206,8 @@ def max_pool(
 ) -> Any:
     """The largest element of each window. NaN passes, and a tie goes to the first element.
 
+    `x` and the result have the shapes that they have in `conv`, with the channels kept.
+
     Args:
         window: A size for each of the 1, 2 or 3 spatial axes.
         stride: By default the window, as in PyTorch. Flax's pools default to 1.
@@ -213,6 +215,12 @@ def max_pool(
         ceil_mode: Keep a last window that runs past the padding, if it starts before that.
         return_indices: Also return where each maximum was: int32, flat over the spatial axes.
         dilation, layout, implementation: As in `conv`.
+
+    Examples:
+        >>> x = jnp.array([1.0, 5, 3, 4, 2])[:, None]  # Five positions of one channel.
+        >>> y, indices = jaxdnn.max_pool(x, (2,), return_indices=True)
+        >>> y.ravel().tolist(), indices.ravel().tolist()
+        ([5.0, 4.0], [1, 3])
     """
     check = Checker("max_pool", implementation)
     x, order = check.image("x", x, len(check.per_axis("window", window)), layout)
@@ -228,7 +236,13 @@ def adaptive_max_pool(
     layout: str = "channels_last",
     implementation: str | None = None,
 ) -> Any:
-    """`max_pool` to a spatial `size`, over the windows of `adaptive_avg_pool`."""
+    """`max_pool` to a spatial `size`, over the windows of `adaptive_avg_pool`.
+
+    Examples:
+        >>> x = jnp.array([1.0, 5, 3, 4, 2])[:, None]  # Five positions of one channel.
+        >>> jaxdnn.adaptive_max_pool(x, (3,)).ravel().tolist()
+        [5.0, 5.0, 4.0]
+    """
     check = Checker("adaptive_max_pool", implementation)
     x, order = check.image("x", x, len(check.per_axis("size", size)), layout)
     axes = geometry.adaptive(check, order.size(x), size)

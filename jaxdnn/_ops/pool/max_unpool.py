@@ -81,6 +81,12 @@ def max_unpool(
 
     Of several elements with one index, the last is written, and it alone gets the gradient.
     An element whose index lies outside the result is dropped.
+
+    Examples:
+        >>> x = jnp.array([1.0, 5, 3, 4, 2])[:, None]  # Five positions of one channel.
+        >>> y, indices = jaxdnn.max_pool(x, (2,), return_indices=True)
+        >>> jaxdnn.max_unpool(y, indices, (5,)).ravel().tolist()
+        [0.0, 5.0, 0.0, 4.0, 0.0]
     """
     check = Checker("max_unpool", implementation)
     size = check.integers("size", size, len(check.per_axis("size", size)), 1)

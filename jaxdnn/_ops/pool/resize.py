@@ -90,6 +90,9 @@ def resize(
 ) -> Array:
     """Resamples 1, 2 or 3 spatial axes, as `torch.nn.functional.interpolate` does.
 
+    Of `n` inputs, output `o` of `out` is interpolated at `(o + 0.5) * n / out - 0.5`, or with
+    `align_corners` at `o * (n - 1) / (out - 1)`. `"nearest"` reads `floor(o * n / out)`.
+
     `jax.image.resize`'s `"linear"` and `"cubic"` are those here with `antialias=True`, and its
     `"nearest"` is `"nearest-exact"`.
 
@@ -101,6 +104,10 @@ def resize(
         align_corners: Map the centres of the corner pixels onto each other, not their edges.
         antialias: Widen the filter when shrinking.
         layout, implementation: As in `conv`.
+
+    Examples:
+        >>> jaxdnn.resize(jnp.array([[0.0], [3.0]]), (4,)).ravel().tolist()
+        [0.0, 0.75, 2.25, 3.0]
     """
     check = Checker("resize", implementation)
     if (size is None) == (scale is None):

@@ -94,6 +94,10 @@ def add_padded(
     """`a + b`, each padded with zeros or cropped at the high end to `shape`.
 
     By default, that is the larger of the two along each axis.
+
+    Examples:
+        >>> tensor.add_padded(jnp.ones(3), jnp.ones(2)).tolist()
+        [2.0, 2.0, 1.0]
     """
     return _pair("add_padded", a, b, shape, implementation)
 
@@ -105,7 +109,12 @@ def multiply_padded(
     *,
     implementation: str | None = None,
 ) -> Array:
-    """`a * b`, fitted to `shape` as in `add_padded`."""
+    """`a * b`, fitted to `shape` as in `add_padded`.
+
+    Examples:
+        >>> tensor.multiply_padded(jnp.ones(3), jnp.ones(2)).tolist()
+        [1.0, 1.0, 0.0]
+    """
     return _pair("multiply_padded", a, b, shape, implementation)
 
 
@@ -120,6 +129,11 @@ def shortcut(
     and then padded with zeros or cropped to the shape of `x`.
 
     In `"channels_first"` there is one batch axis. In `"channels_last"` there may be any number.
+
+    Examples:
+        >>> skip = jnp.arange(4.0).reshape(1, 4, 1)
+        >>> tensor.shortcut(jnp.zeros((1, 2, 2)), skip).tolist()
+        [[[0.0, 0.0], [2.0, 0.0]]]
     """
     check = Checker("shortcut", implementation)
     x, first = check.floats("x", x), check.option("layout", layout, LAYOUTS) == "channels_first"
@@ -173,7 +187,13 @@ def copy_region(
     add: bool = False,
     implementation: str | None = None,
 ) -> Array:
-    """`dest` with a block of `src` copied, or added, into it. The three tuples are static."""
+    """`dest` with a block of `src` copied, or added, into it. The three tuples are static.
+
+    Examples:
+        >>> region = dict(dest_start=(2,), src_start=(1,), size=(2,))
+        >>> tensor.copy_region(jnp.zeros(4), jnp.arange(3.0), **region).tolist()
+        [0.0, 0.0, 1.0, 2.0]
+    """
     check = Checker("copy_region", implementation)
     dest = check.floats("dest", dest)
     src, size = _second(check, "src", src, dest), check.shape("size", size, dest.ndim)
@@ -219,10 +239,20 @@ def _move_channels(name: str, x: Any, implementation: str | None) -> Array:
 
 
 def to_channels_last(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """`(N, C, *spatial)` as `(N, *spatial, C)`."""
+    """`(N, C, *spatial)` as `(N, *spatial, C)`.
+
+    Examples:
+        >>> tensor.to_channels_last(jnp.ones((8, 3, 5, 7))).shape
+        (8, 5, 7, 3)
+    """
     return _move_channels("to_channels_last", x, implementation)
 
 
 def to_channels_first(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """`(N, *spatial, C)` as `(N, C, *spatial)`."""
+    """`(N, *spatial, C)` as `(N, C, *spatial)`.
+
+    Examples:
+        >>> tensor.to_channels_first(jnp.ones((8, 5, 7, 3))).shape
+        (8, 3, 5, 7)
+    """
     return _move_channels("to_channels_first", x, implementation)

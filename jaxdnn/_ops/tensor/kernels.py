@@ -88,6 +88,7 @@ class Kernels:
         a: Any = None,
         b: Any = None,
         c: Any = None,
+        *,
         function: str = "product",
         factor: float = 1.0,
         weights: Array | None = None,

@@ -49,7 +49,12 @@ def affine(
     *,
     implementation: str | None = None,
 ) -> Array:
-    """`x * scale + shift`. Broadcasting makes it a bias, or a scaling of rows or channels."""
+    """`x * scale + shift`. Broadcasting makes it a bias, or a scaling of rows or channels.
+
+    Examples:
+        >>> tensor.affine(jnp.ones((2, 2)), jnp.array([2.0, 3]), 1).tolist()
+        [[3.0, 4.0], [3.0, 4.0]]
+    """
     check = Checker("affine", implementation)
     operands = broadcasting(check, check.floats("x", x), scale=scale, shift=shift)
     return _PRIMITIVES["affine"](_Affine(), implementation, operands, operands[0].dtype)
@@ -82,7 +87,12 @@ def weighted_sum(
     *,
     implementation: str | None = None,
 ) -> Array:
-    """`sum(w * a) + constant`, in the first array's type. The scalars may be traced."""
+    """`sum(w * a) + constant`, in the first array's type. The scalars may be traced.
+
+    Examples:
+        >>> tensor.weighted_sum([jnp.ones(2), jnp.arange(2.0)], [2, 3], 1).tolist()
+        [3.0, 6.0]
+    """
     check = Checker("weighted_sum", implementation)
     if not isinstance(arrays, tuple | list):
         check.fail("arrays", type(arrays), "a list or tuple of arrays", TypeError)
@@ -140,17 +150,32 @@ def _unary(name: str, function: Function, x: Any, implementation: str | None) ->
 
 
 def exp(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """`e ** x`."""
+    """`e ** x`.
+
+    Examples:
+        >>> tensor.exp(jnp.array([0.0, -jnp.inf])).tolist()
+        [1.0, 0.0]
+    """
     return _unary("exp", _Exp(), x, implementation)
 
 
 def log(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """The natural logarithm."""
+    """The natural logarithm.
+
+    Examples:
+        >>> tensor.log(jnp.array([1.0, 0])).tolist()
+        [0.0, -inf]
+    """
     return _unary("log", _Log(1.0), x, implementation)
 
 
 def log10(x: ArrayLike, *, implementation: str | None = None) -> Array:
-    """The logarithm to base 10."""
+    """The logarithm to base 10.
+
+    Examples:
+        >>> tensor.log10(jnp.array([1.0, 100])).round(4).tolist()
+        [0.0, 2.0]
+    """
     return _unary("log10", _Log(1 / math.log(10)), x, implementation)
 
 
@@ -167,7 +192,12 @@ class _Threshold(Function):
 
 
 def threshold(x: ArrayLike, value: ArrayLike, *, implementation: str | None = None) -> Array:
-    """1 where `x > value` and otherwise 0, in x's type. Its gradient is zero."""
+    """1 where `x > value` and otherwise 0, in x's type. Its gradient is zero.
+
+    Examples:
+        >>> tensor.threshold(jnp.arange(3.0), 1).tolist()
+        [0.0, 0.0, 1.0]
+    """
     check = Checker("threshold", implementation)
     operands = lax.stop_gradient(broadcasting(check, check.floats("x", x), value=value))
     return _PRIMITIVES["threshold"](_Threshold(), implementation, operands, operands[0].dtype)

@@ -31,8 +31,8 @@ class _Sum(Function):
         return k.summed_product(y, *operands)
 
     def gradient(self, k: Kernels, index: int, dy: Array, *operands: Array) -> Array:
-        others = operands[:index] + operands[index + 1 :]
-        return k.summed_product(operands[index], *others, dy)
+        factors = [*operands[:index], *operands[index + 1 :], dy]
+        return k.summed_product(operands[index], *factors)
 
 
 def _sum(
@@ -56,7 +56,12 @@ def dot(
     *,
     implementation: str | None = None,
 ) -> Array:
-    """`sum(a * b)` over `axis`, or over all axes, in the type of `a`."""
+    """`sum(a * b)` over `axis`, or over all axes, in the type of `a`.
+
+    Examples:
+        >>> tensor.dot(jnp.ones((2, 3)), jnp.arange(3.0), axis=1).tolist()
+        [3.0, 3.0]
+    """
     check = Checker("dot", implementation)
     operands = broadcasting(check, check.floats("a", a), b=b)
     ndim = max(x.ndim for x in operands)
@@ -65,7 +70,12 @@ def dot(
 
 
 def sum_to(x: ArrayLike, shape: tuple[int, ...], *, implementation: str | None = None) -> Array:
-    """The reverse of broadcasting `shape` to that of `x`, as for the gradient of a bias."""
+    """The reverse of broadcasting `shape` to that of `x`, as for the gradient of a bias.
+
+    Examples:
+        >>> tensor.sum_to(jnp.ones((4, 3, 2)), (2,)).tolist()
+        [12.0, 12.0]
+    """
     check = Checker("sum_to", implementation)
     x, shape = check.floats("x", x), check.shape("shape", shape)
     padded = (1,) * (x.ndim - len(shape)) + shape
@@ -136,7 +146,12 @@ def inverse_norm(
     *,
     implementation: str | None = None,
 ) -> Array:
-    """`1 / sqrt(sum(x * x) + eps)` over `axis`, which is dropped."""
+    """`1 / sqrt(sum(x * x) + eps)` over `axis`, which is dropped.
+
+    Examples:
+        >>> tensor.inverse_norm(jnp.ones((1, 4)), eps=0).round(4).tolist()
+        [0.5]
+    """
     y, axes = _norm("inverse_norm", _InverseNorm, x, axis, eps, implementation)
     return y.squeeze(axes)
 
@@ -148,5 +163,10 @@ def l2_normalize(
     *,
     implementation: str | None = None,
 ) -> Array:
-    """`x / max(norm, eps)`, with the Euclidean norm over `axis`."""
+    """`x / max(norm, eps)`, with the Euclidean norm over `axis`.
+
+    Examples:
+        >>> tensor.l2_normalize(jnp.ones(4)).round(4).tolist()
+        [0.5, 0.5, 0.5, 0.5]
+    """
     return _norm("l2_normalize", _Normalise, x, axis, eps, implementation)[0]
