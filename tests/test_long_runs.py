@@ -27,7 +27,7 @@ def threads():
             assert_close(results, [want] * 50, 1e-4)
 
 
-@cases("platform", ["cpu", pytest.param("cuda", marks=[pytest.mark.gpu, pytest.mark.exhaustive])])
+@cases("platform", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.slow
 def test_eight_threads_compile_and_run_at_once(platform):
     code = "import test_long_runs; test_long_runs.threads()"
