@@ -71,8 +71,8 @@ def _runs_on(call: tuple[Any, ...], platform: str, implementation: str | None, d
 
 
 def support() -> str:
-    def types(*where: Any) -> str:
-        taken = [short for short, dtype in TYPES.items() if _runs_on(*where, dtype)]  # type: ignore[call-arg]
+    def types(call: tuple[Any, ...], platform: str, implementation: str) -> str:
+        taken = [name for name, t in TYPES.items() if _runs_on(call, platform, implementation, t)]
         return "all" if len(taken) == len(TYPES) else " ".join(taken)
 
     lines = [

@@ -27,7 +27,7 @@ def recognised(fn, *args):
     return Counter(name(row) for row in rows if not row.reason.startswith("left"))
 
 
-def results(fn, args, options=None):
+def results(fn, args, jit=jax.jit):
     """The outputs, and the gradients of a loss in which all count, running statistics too."""
 
     def loss(*args):
@@ -35,7 +35,7 @@ def results(fn, args, options=None):
         return sum(jnp.sin(jnp.float32(v)).sum() for v in jax.tree.leaves(out)), out
 
     step = jax.grad(loss, range(len(args)), has_aux=True, allow_int=True)
-    grads, out = jax.jit(step, compiler_options=options)(*args)
+    grads, out = jit(step)(*args)
     return [v for v in jax.tree.leaves((out, grads)) if v.dtype != jax.dtypes.float0]
 
 
@@ -49,8 +49,8 @@ def assert_alike(got, want, tolerance=2e-4):
         assert np.linalg.norm(a - b) <= tolerance * (np.linalg.norm(b) + floor), f"leaf {i}"
 
 
-def check(fn, args, expected=None, wrap=lambda f: f, tolerance=2e-4, options=None):
+def check(fn, args, expected=None, wrap=lambda f: f, tolerance=2e-4, jit=jax.jit):
     fast = wrap(jaxdnn.accelerate(fn))
     if expected is not None:
         assert recognised(fast, *args) == expected
-    assert_alike(results(fast, args, options), results(wrap(fn), args, options), tolerance)
+    assert_alike(results(fast, args, jit), results(wrap(fn), args, jit), tolerance)

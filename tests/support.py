@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -16,6 +17,9 @@ DTYPES = ["float32", "bfloat16", "float16", "float64"]
 LAYOUTS = ["channels_last", "channels_first"]
 # Of the error's norm relative to the reference's: a few roundings of each type.
 TOLERANCES = {"float32": 2e-5, "bfloat16": 8e-3, "float16": 1e-3, "float64": 1e-12}
+
+# XLA would otherwise skip roundings, and not the same ones in every program or on every platform.
+strictly = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 _ON_CUDNN = {
     *("conv", "batch_norm", "local_response_norm", "max_pool", "avg_pool"),

@@ -14,7 +14,7 @@ from jax import lax
 import jaxdnn
 from accelerated import assert_alike, check, recognised, results
 from layers import grad, inputs, jvp, loss
-from support import cases, normal
+from support import cases, normal, strictly
 
 X, W = normal(4, 6, 6, 16) * 2 + 1, normal(3, 3, 16, 16, scale=0.1)
 C = np.linspace(0.5, 2, 16, dtype="float32")
@@ -180,8 +180,7 @@ LOOK_ALIKES = {
 @cases("name", RECOGNISED | LOOK_ALIKES)
 def test_meaning_is_kept(name):
     fn, expected = (RECOGNISED | LOOK_ALIKES)[name]
-    # On a GPU, XLA would drop a rounding from one program and not from the other.
-    check(fn, (X,), expected, options={"xla_allow_excess_precision": False})
+    check(fn, (X,), expected, jit=strictly)
 
 
 def test_a_while_loop():

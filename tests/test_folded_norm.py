@@ -16,12 +16,9 @@ import jaxdnn
 from accelerated import assert_alike, recognised
 from jaxdnn._accelerate import fold
 from layers import grad, jvp
-from support import assert_close, both_ways, cases, normal, python, targets
+from support import assert_close, both_ways, cases, normal, python, strictly, targets
 
 ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6}
-
-# The CPU would otherwise skip the roundings that a GPU makes.
-strictly = partial(jax.jit, compiler_options={"xla_allow_excess_precision": False})
 
 
 @pytest.fixture(autouse=True)

@@ -60,8 +60,8 @@ def test_native_targets_refuse_a_buffer_of_another_type_or_size(platform):
 
 @cases("target", library._cpu.targets)
 @pytest.mark.slow
-def test_native_targets_survive_other_damage(target, platform="cpu"):
-    call, operands = recorded(platform)[target]
+def test_native_targets_survive_other_damage(target):
+    call, operands = recorded("cpu")[target]
     damaged = [(replace(call, workspace=min(call.workspace, 1)), operands)]
     for change in (lambda s: (*s[:-1], 1), lambda s: tuple(-(-n // 2) for n in s)):
         each = with_each_buffer(lambda s, dtype, f=change: (f(s), dtype), call, operands)
@@ -84,8 +84,8 @@ def test_native_targets_survive_other_damage(target, platform="cpu"):
     damaged += [
         (call, [far(a, v).astype(a.dtype) for a in operands]) for v in (-(2**31), 2**31 - 1)
     ]
-    assert any([error_of(platform, *each) for each in damaged])
-    assert error_of(platform, call, operands) is None
+    assert any([error_of("cpu", *each) for each in damaged])
+    assert error_of("cpu", call, operands) is None
 
 
 def test_a_call_that_jaxdnn_did_not_frame():

@@ -27,6 +27,7 @@ _HAS_CUDNN = (
     "softmax",
     "relu",
     "sigmoid",
+    "tanh",
 )
 
 # Calls that PyTorch refuses and jaxdnn takes on purpose, by a part of PyTorch's message.
@@ -51,7 +52,7 @@ def op_db():
 def family(name):
     if "local_response" in name:
         return "local_response_norm"
-    shared = any(part in name for part in (*_HAS_CUDNN, "tanh"))
+    shared = any(part in name for part in _HAS_CUDNN)
     return "conv" if shared and not any(s in name for s in ("un", "leaky", "prelu")) else name
 
 

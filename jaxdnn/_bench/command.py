@@ -1,6 +1,7 @@
 """The command's options, and its printed, JSON and pictured output."""
 
 import argparse
+import functools
 import importlib.util
 import json
 import os
@@ -55,11 +56,12 @@ def _lacks(*packages: str) -> list[str]:
     return [name for name in packages if importlib.util.find_spec(name) is None]
 
 
+@functools.cache
 def _has_torch(on_gpu: bool) -> bool:
-    if _lacks("torch") or not on_gpu:
-        return not _lacks("torch")
+    if _lacks("torch"):
+        return False
     check = [sys.executable, "-c", "import torch; assert torch.cuda.is_available()"]
-    return subprocess.run(check, capture_output=True).returncode == 0
+    return not on_gpu or subprocess.run(check, capture_output=True).returncode == 0
 
 
 def _check(args: argparse.Namespace, on_gpu: bool) -> None:

@@ -47,8 +47,9 @@ def key(kernel: Kernel, call: Call, avals: Sequence[Any]) -> Hashable:
 
 def lower(kernel: Kernel, platform: str | None, ctx: Any, *args: Any, call: Call) -> Any:
     # JAX's profiler shows the scope. While recording, it also tells different calls apart.
-    scope, choices, own = f"jaxdnn.{kernel.name}", _record.get(), key(kernel, call, ctx.avals_in)
+    scope, choices = f"jaxdnn.{kernel.name}", _record.get()
     if choices is not None:
+        own = key(kernel, call, ctx.avals_in)
         scope = choices[own].scope if own in choices else f"{scope}.{len(choices)}"
 
     def emit(f: partition.Function) -> Any:
