@@ -1,5 +1,6 @@
 """Threads, and memory over many steps and shapes. Each runs in a fresh process."""
 
+import ctypes
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -44,15 +45,17 @@ def shapes(numbers):
     def layer(x, w):
         return jaxdnn.resize(jaxdnn.max_pool(jaxdnn.conv(x, w), (2, 2)), scale=(1.5, 1.5))
 
-    for n in numbers:
+    for first in numbers[::25]:  # A program for each shape would take ten minutes on a GPU.
+        xs = [normal(1, 4 + n // 50, 4 + n % 50, 8) for n in range(first, first + 25)]
         with jaxdnn.config(autotune=False):
-            jax.jit(layer)(normal(1, 4 + n // 50, 4 + n % 50, 8), normal(3, 3, 8, 8))
-        if n % 50 == 49:  # JAX's own caches hold thousands of programs.
-            jax.clear_caches()
+            jax.jit(lambda xs, w: [layer(x, w) for x in xs])(xs, normal(3, 3, 8, 8))
+        jax.clear_caches()  # JAX's own caches hold thousands of programs.
 
 
 def memory():
     gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)  # glibc keeps what each of XLA's threads has freed.
     device = jax.devices()[0].memory_stats() or {}
     return psutil.Process().memory_info().rss, device.get("bytes_in_use", 0)
 

@@ -161,7 +161,7 @@ def test_the_program_for_four_gpus_keeps_its_kernels_and_gathers_nothing():
     """It is compiled for a mocked topology, and not run."""
     code = """
 import jax, layers
-jax.config.update("jax_mock_gpu_topology", "4x1x1")
+jax.config.update("jax_mock_gpu_topology", "1x4x1")
 mesh = jax.make_mesh((4,), ("data",), (jax.sharding.AxisType.Auto,))
 specs = [jax.P("data"), jax.P(), jax.P(), jax.P()]
 types = [

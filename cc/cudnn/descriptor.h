@@ -62,7 +62,7 @@ class Descriptor {
   std::vector<Descriptor> GetParts(Name name, cudnnBackendDescriptorType_t type,
                                    int64_t most) const {
     std::vector<Descriptor> parts;
-    for (int64_t i = 0; i < most; ++i) parts.emplace_back(type).Keep(*this);
+    for (int64_t i = 0; i < most; ++i) parts.emplace_back(type);
     int64_t count = 0;
     JAXDNN_CUDNN(cudnnBackendGetAttribute, raw(), name, CUDNN_TYPE_BACKEND_DESCRIPTOR, most, &count,
                  Raw(parts).data());

@@ -17,14 +17,17 @@ void* Open() {
   return library;
 }
 
-struct SharedHandle {
+// A handle never changes its stream: cudnnSetStream records an event on the one that it leaves,
+// which crashes the driver if another thread is capturing that. XLA draws its streams from a small
+// pool.
+struct DeviceHandles {
   std::mutex mutex;
-  cudnnHandle_t handle = nullptr;
+  std::map<void*, cudnnHandle_t> by_stream;
 };
 
-SharedHandle& ForDevice(int ordinal) {
+DeviceHandles& ForDevice(int ordinal) {
   static std::mutex mutex;
-  static auto& handles = *new std::map<int, SharedHandle>;
+  static auto& handles = *new std::map<int, DeviceHandles>;
   std::lock_guard lock(mutex);
   return handles[ordinal];
 }
@@ -64,11 +67,15 @@ cudnnDataType_t ToCudnn(DType type) {
 }
 
 Handle::Handle(void* stream) {
-  SharedHandle& shared = ForDevice(cuda::CurrentDevice().ordinal);
-  lock_ = std::unique_lock(shared.mutex);
-  if (!shared.handle) JAXDNN_CUDNN(cudnnCreate, &shared.handle);
-  handle_ = shared.handle;
-  JAXDNN_CUDNN(cudnnSetStream, handle_, static_cast<cudaStream_t>(stream));
+  DeviceHandles& handles = ForDevice(cuda::CurrentDevice().ordinal);
+  lock_ = std::unique_lock(handles.mutex);
+  if (!handles.by_stream.count(stream)) {
+    const cuda::RelaxedCapture relaxed;
+    JAXDNN_CUDNN(cudnnCreate, &handle_);
+    JAXDNN_CUDNN(cudnnSetStream, handle_, static_cast<cudaStream_t>(stream));
+    handles.by_stream[stream] = handle_;
+  }
+  handle_ = handles.by_stream[stream];
 }
 
 const void* Factor(DType type, bool one) {

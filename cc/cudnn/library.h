@@ -29,7 +29,7 @@ int64_t Version();
 
 cudnnDataType_t ToCudnn(DType type);
 
-// Borrows the current device's handle, which serves one thread and stream at a time.
+// Borrows a stream's handle. One thread at a time has any of a device's, since they share plans.
 class Handle {
  public:
   explicit Handle(void* stream);

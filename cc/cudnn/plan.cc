@@ -95,7 +95,8 @@ std::optional<Plan> PlanSearch::Build(const Candidate& candidate) {
     Descriptor execution(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR);
     execution.Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, CUDNN_TYPE_HANDLE, cudnnHandle_t{handle_})
         .Link(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, candidate.config)
-        .Finalize();
+        .Finalize()
+        .Keep(*operations_);
     const int64_t bytes = execution.GetInteger(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
     const int64_t limit = call_.Integer("workspace_bytes");
     Require(bytes <= limit, "an engine needs ", bytes, " bytes of workspace, and may use ", limit);

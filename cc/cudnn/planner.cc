@@ -1,6 +1,7 @@
 #include "cudnn/planner.h"
 
 #include <list>
+#include <map>
 #include <unordered_map>
 
 #include "cuda/runtime.h"
@@ -10,7 +11,7 @@
 namespace jaxdnn::cudnn {
 namespace {
 
-constexpr size_t kMostPlans = 2048;
+constexpr size_t kMostPlans = 1024;  // For each device. A plan holds about 40 kB on the host.
 
 // "No plan" is remembered too, with the reason.
 struct Outcome {
@@ -48,6 +49,13 @@ class PlanCache {
   std::list<std::pair<std::string, Entry>> entries_;
   std::unordered_map<std::string, decltype(entries_)::iterator> index_;
 };
+
+PlanCache& CacheOfCurrentDevice() {
+  static std::mutex mutex;
+  static auto& caches = *new std::map<int, PlanCache>;
+  std::lock_guard lock(mutex);
+  return caches[cuda::CurrentDevice().ordinal];
+}
 
 // Everything that a plan depends on but the device.
 std::string Describe(const GraphOp& op, const Call& call) {
@@ -96,13 +104,12 @@ Outcome Choose(const GraphOp& op, const Call& call, const std::string& problem) 
 }
 
 PlanCache::Entry Lookup(const GraphOp& op, const Call& call) {
-  static auto& cache = *new PlanCache;
+  PlanCache& cache = CacheOfCurrentDevice();
   const std::string problem = Describe(op, call);
-  const std::string key = std::to_string(cuda::CurrentDevice().ordinal) + problem;
-  if (auto entry = cache.Find(key)) return entry;
+  if (auto entry = cache.Find(problem)) return entry;
   // A plan that was dropped since Prepare is rebuilt here, perhaps under capture.
   const cuda::RelaxedCapture relaxed;
-  return cache.Insert(key, Choose(op, call, problem));
+  return cache.Insert(problem, Choose(op, call, problem));
 }
 
 }  // namespace
