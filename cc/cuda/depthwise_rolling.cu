@@ -62,24 +62,29 @@ int64_t SlabOfWholeSectors(int64_t vectors, int64_t sector) {
   return best;
 }
 
+// For the weight gradient, `room` is the most blocks that may share a slab. Otherwise it is 0.
 template <int kSide>
-Rolls PlanRolls(const ConvProblem& p, bool transposed, bool writes) {
+Rolls PlanRolls(const ConvProblem& p, bool transposed, int64_t room) {
+  const bool writes = room == 0;
   Rolls rolls = {{p.window.h, transposed}, {p.window.w, transposed}};
   const int64_t vectors = p.inputs / kChannels<kSide>;
-  const int64_t slab =
-      writes ? SlabOfWholeSectors(vectors, 16 / kChannels<kSide>) : PartSize(vectors, 32);
+  // A block of whole pixels reads one stretch of memory, which is worth some idle threads.
+  const int64_t slab = kSide == 3 && vectors > 32 && vectors <= kThreads / 3 ? vectors
+                       : writes ? SlabOfWholeSectors(vectors, 16 / kChannels<kSide>)
+                                : PartSize(vectors, 32);
   const int64_t slabs = CeilDiv(vectors, slab), lanes = kThreads / slab;
   const int64_t resident = CurrentDevice().multiprocessors * kBlocksPerMultiprocessor<kSide>;
   rolls.across.Cut(kColumns);
   auto count = [&] { return p.batch * rolls.across.pieces.value * rolls.down.pieces.value; };
+  auto loads = [&] { return CeilDiv(count(), lanes); };  // A block takes one or more in turn.
+  auto blocks = [&] { return slabs * (writes ? loads() : PartSize(loads(), room)); };
   // Short rolls fill the GPU, but each spends rows on getting started.
   const int rows = CeilDiv(rolls.down.results, rolls.down.dilation);
   int64_t least = INT64_MAX, best = 1;
   for (int cuts = 1; cuts <= Min(rows, 32); ++cuts) {
     rolls.down.Cut(CeilDiv(rows, cuts));
-    const int64_t blocks = slabs * CeilDiv(count(), lanes);
-    const int64_t turns =
-        writes ? Max(blocks + resident * 3 / 4, resident) : CeilDiv(blocks, resident);
+    const int64_t turns = writes ? Max(blocks() + resident * 3 / 4, resident)
+                                 : CeilDiv(blocks(), resident) * CeilDiv(slabs * loads(), blocks());
     if (const int64_t cost = turns * (rolls.down.length + kSide + 3); cost < least) {
       least = cost, best = rolls.down.length;
     }
@@ -87,8 +92,8 @@ Rolls PlanRolls(const ConvProblem& p, bool transposed, bool writes) {
   rolls.down.Cut(best);
   Require(count() * slabs < kLongestAxis, "the problem is too large");
   rolls.slab = Divisor(slab), rolls.lanes = lanes, rolls.count = count(), rolls.channels = p.inputs;
-  rolls.rows_ahead = kSide == 3 && writes ? 2 : 5;
-  rolls.grid = {dim3(slabs * CeilDiv(count(), lanes)), kThreads};
+  rolls.rows_ahead = kSide > 3 ? 5 : writes ? 2 : 3;
+  rolls.grid = {dim3(blocks()), kThreads};
   return rolls;
 }
 
@@ -325,7 +330,7 @@ bool Dispatch(const Call& call, const ConvProblem& p, F f) {
 bool TryRolling(const Call& call, const ConvProblem& p, bool transposed) {
   return Dispatch(call, p, [&](auto tag, auto side) {
     constexpr int kSide = decltype(side)::value;
-    const Rolls rolls = PlanRolls<kSide>(p, transposed, true);
+    const Rolls rolls = PlanRolls<kSide>(p, transposed, 0);
     using T = typename decltype(tag)::Type;
     const bool bare = !p.residual && p.activation.kind == Activation::kNone;
     Launch(call,
@@ -339,12 +344,10 @@ int TryRollingDw(const Call& call, const ConvProblem& p) {
   int partials = 0;
   Dispatch(call, p, [&](auto tag, auto side) {
     constexpr int kSide = decltype(side)::value;
-    Rolls rolls = PlanRolls<kSide>(p, false, false);
-    const int64_t blocks = CeilDiv(rolls.count, rolls.lanes), slabs = rolls.grid.blocks.x / blocks;
     const int64_t room = call.workspace_bytes / (kSide * kSide * p.inputs * sizeof(float));
     Require(room > 0, "the workspace is too small");
-    partials = PartSize(blocks, room);
-    rolls.grid.blocks = slabs * partials;
+    Rolls rolls = PlanRolls<kSide>(p, false, room);
+    partials = PartSize(CeilDiv(rolls.count, rolls.lanes), room);
     rolls.grid.shared_bytes = kSide * kSide * kThreads * kChannels<kSide> * sizeof(float);
     Launch(call, DepthwiseRollingDwKernel<typename decltype(tag)::Type, kSide>, rolls.grid, p,
            rolls, static_cast<float*>(call.workspace));
