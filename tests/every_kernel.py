@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import jaxdnn
 from jaxdnn import optim, tensor
 from jaxdnn._accelerate import fold
-from jaxdnn._core import ffi
+from jaxdnn._core import ffi, library
 from support import normal, with_gradients
 
 
@@ -21,6 +21,16 @@ def _folded(x, w, implementation):
         jaxdnn.config(implementation=implementation),
     ):
         return jaxdnn.accelerate(layer)(x, w)
+
+
+def _small(x, w, var, residual, implementation):
+    def layer(x, w, var, residual):
+        z = jaxdnn.conv(x, w.astype(x.dtype), padding=1)
+        var = jnp.abs(var)[None, None, None]
+        return jax.nn.relu(((z - var) * jax.lax.rsqrt(var + 1)).astype(x.dtype) + residual)
+
+    with jaxdnn.config(implementation=implementation):
+        return jaxdnn.accelerate(layer)(x, w, var, residual)
 
 
 def _unpool(x, **options):
@@ -80,13 +90,21 @@ def calls(implementation, dtype="float32", channels=32):
             "transpose": (tensor.to_channels_first, x),
         }
     if implementation != "cudnn" and dtype == "bfloat16":
+        found["3x3"] = partial(jaxdnn.conv, padding=1), x[:3], weight(3, 3, c, 24), row[:24]
         found["folded norm"] = _folded, x, weight(1, 1, c, 96)
         found["folded first layer"] = _folded, x[..., :3], weight(3, 3, 3, 64)
     bind = partial(partial, implementation=implementation)
     steps = {name: (with_gradients(bind(f)), args) for name, (f, *args) in found.items()}
     if implementation != "cudnn":
         steps["adam"] = bind(_adam), ([x, x[..., :3]],) * 2
+    if implementation != "cudnn" and dtype == "bfloat16":  # A derivative takes other kernels.
+        steps["small layer"] = bind(_small), (x, normal(3, 5, c, c), row, x[:, :, :7])
     return {name: (jax.jit(f), args) for name, (f, args) in steps.items()}
+
+
+def reachable(hopper):
+    """The CUDA targets that a card can run."""
+    return {name for name in library.cuda.targets if hopper or "3x3" not in name}
 
 
 def custom_calls(platform, *kinds):

@@ -6,8 +6,19 @@ from hypothesis import HealthCheck, assume, given, settings
 from hypothesis import strategies as st
 
 import jaxdnn
+from jaxdnn._core import library
 from reference import ACTIVATIONS, F, check, in_layout, through_first, torch
-from support import DTYPES, LAYOUTS, assert_close, cases, each_implementation, normal, targets, wide
+from support import (
+    DTYPES,
+    LAYOUTS,
+    assert_close,
+    cases,
+    each_implementation,
+    normal,
+    targets,
+    wide,
+    with_gradients,
+)
 
 each = each_implementation("conv")
 drawn = lambda count: settings(
@@ -231,6 +242,43 @@ def test_pointwise_on_tensor_cores(dtype, rows, inputs, outputs, activation):
     args = x, w, normal(outputs), normal(rows, outputs, dtype=dtype)
     assert "tall_product" in targets(ours, *args)
     check(ours, lambda x, w, b, r: x @ w[0] + b + r, *args, activation=activation, slack=2)
+
+
+@pytest.mark.gpu
+@cases("dtype", ["bfloat16", "float16"])
+@cases(
+    "x_shape, outputs, padding, fused, activation",
+    [
+        ((1, 8, 3, 3), 8, [(0, 0)] * 2, "", None),
+        ((3, 64, 32, 8), 64, same(3), "", None),
+        ((3, 72, 57, 21), 136, [(2, 0), (0, 3)], "bias", "relu"),
+        ((9, 200, 61, 70), 40, [(-1, 1), (4, 1)], "bias", None),
+        ((37, 64, 56, 56), 64, same(3), "", "relu"),  # Each block goes round its rings.
+    ],
+    ids=str,
+)
+def test_3x3_on_hopper(dtype, x_shape, outputs, padding, fused, activation):
+    if not library.hopper_multiprocessors():
+        pytest.skip("it needs a Hopper card")
+    options = dict(padding=padding, fused=fused, activation=activation)
+    check_conv(jaxdnn.conv, x_shape, (outputs, x_shape[1], 3, 3), "native", dtype, **options)
+
+
+@cases(
+    "hopper, x_shape, outputs, passes",
+    [
+        (132, (32, 64, 64, 64), 64, {"conv3x3", "conv3x3_dx", "conv3x3_dw"}),
+        (132, (32, 16, 16, 512), 512, {"cudnn_conv", "cudnn_conv_dx", "conv3x3_dw"}),
+        (132, (2048, 7, 7, 64), 64, {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}),
+        (0, (32, 64, 64, 64), 64, {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}),
+    ],
+)
+def test_which_3x3_convolutions_leave_cudnn(monkeypatch, hopper, x_shape, outputs, passes):
+    monkeypatch.setattr(library, "hopper_multiprocessors", lambda: hopper)
+    jax.clear_caches()
+    x, w = (jax.ShapeDtypeStruct(s, "bfloat16") for s in (x_shape, (3, 3, x_shape[-1], outputs)))
+    step = with_gradients(lambda x, w: jaxdnn.conv(x, w, padding=1))
+    assert targets(step, x, w, platform="cuda") == passes
 
 
 @each

@@ -47,8 +47,9 @@ def with_each_buffer(change, call, operands):
 
 @cases("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_native_targets_refuse_a_buffer_of_another_type_or_size(platform):
-    module = library.cuda if platform == "gpu" else library._cpu
-    assert recorded(platform).keys() == module.targets.keys()
+    hopper = library.hopper_multiprocessors()
+    targets = every_kernel.reachable(hopper) if platform == "gpu" else library._cpu.targets
+    assert set(recorded(platform)) == set(targets)
     changes = [lambda shape, _: (shape, np.dtype("int16")), lambda _, dtype: ((), dtype)]
     accepted = []
     for call, operands in recorded(platform).values():

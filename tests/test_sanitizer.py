@@ -24,12 +24,14 @@ def test_clean(tool):
     if not shutil.which("compute-sanitizer"):
         pytest.skip("compute-sanitizer is not on PATH")
     env = dict(XLA_PYTHON_CLIENT_ALLOCATOR="platform")
-    if tool == "initcheck":  # It does not see what Hopper's bulk copy engine writes.
+    # initcheck does not see what Hopper's bulk copy engine writes.
+    hopper = library.hopper_multiprocessors() and tool != "initcheck"
+    if not hopper:
         env["JAXDNN_GENERAL_KERNELS"] = "1"
     under = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--print-limit", "20"]
     under += ["--report-api-errors", "no"] * (tool == "memcheck")
     ran = set(python(__file__, under=under, env=env).stdout.split())
-    assert ran >= {name for name in library.cuda.targets if "cudnn" not in name}
+    assert ran >= {name for name in every_kernel.reachable(hopper) if "cudnn" not in name}
 
 
 if __name__ == "__main__":

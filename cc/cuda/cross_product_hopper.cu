@@ -2,8 +2,8 @@
 // cores work on one step's rows, all threads mask or shift the next's in shared memory.
 
 #include "cuda/cross_product.cuh"
-#include "cuda/hopper.cuh"
 #include "cuda/tensor_cores.cuh"
+#include "cuda/warpgroup_sums.cuh"
 
 namespace jaxdnn::cuda {
 namespace hopper {
@@ -81,7 +81,7 @@ __device__ __forceinline__ void Consume(const CrossProblem& p, int warp) {
   load_bits(0), load_bits(1);
 
   Ring ring(0, kSlots);
-  Sums sums = {};
+  Sums<64> sums = {};
   float totals[8] = {};
 #pragma unroll 1
   for (int top = blockIdx.z * kStepRows, previous = -1; top < rows; top += stride) {
@@ -109,7 +109,7 @@ __device__ __forceinline__ void Consume(const CrossProblem& p, int warp) {
     const uint32_t b = panels + Min(z_panel, tile.z_panels - 1) * kPanelBytes;
     sums.Begin();
     Each<kStepRows / 16>([&](int k) {
-      sums.Add<CrossProblem::T, true>(a + 16 * k * kRowBytes, b + 16 * k * kRowBytes);
+      sums.Add<CrossProblem::T, kRows>({a + 16 * k * kRowBytes}, {b + 16 * k * kRowBytes});
     });
     sums.Commit();
 

@@ -1,6 +1,6 @@
-// Hopper's copy engine and warpgroup products, for kernels in which one warp feeds the others.
+// Hopper's copy engine, for kernels in which one warp feeds the others.
 //
-// Both work on panels: rows of 64 16-bit elements in shared memory, aligned to 1024 bytes, in which
+// It works on panels: rows of 64 16-bit elements in shared memory, aligned to 1024 bytes, in which
 // vector v of row r lies at place v ^ r % 8.
 
 #pragma once
@@ -38,9 +38,21 @@ __device__ __forceinline__ void PublishWrites() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-__device__ __forceinline__ void SyncConsumers() {
-  asm volatile("bar.sync 1, %0;" ::"n"(32 * kConsumerWarps) : "memory");
+// Waits until `warps` have come to a barrier. Barrier 0 is that of the whole block.
+__device__ __forceinline__ void SyncWarps(int barrier, int warps) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
 }
+
+// Counts as having come, and goes on.
+__device__ __forceinline__ void ReleaseWarps(int barrier, int warps) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(32 * warps) : "memory");
+}
+
+__device__ __forceinline__ void SyncConsumers() { SyncWarps(1, kConsumerWarps); }
+
+struct Pixel {
+  int image, row, column;
+};
 
 // One thread's place in a ring of slots, which the producer fills and every consumer warp frees.
 class Ring {
@@ -75,6 +87,15 @@ class Ring {
         "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
         " [%0], [%1, {%2, %3}], [%4];" ::"r"(to),
         "l"(&map), "r"(column), "r"(row), "r"(Filled(slot))
+        : "memory");
+  }
+
+  static __device__ void Load(int slot, uint32_t to, const CUtensorMap& map, Pixel at,
+                              int channel) {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+        "l"(&map), "r"(channel), "r"(at.column), "r"(at.row), "r"(at.image), "r"(Filled(slot))
         : "memory");
   }
 
@@ -125,69 +146,40 @@ __device__ __forceinline__ void StoreBox(uint32_t from, const CUtensorMap& map, 
   asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
+__device__ __forceinline__ void StoreBox(uint32_t from, const CUtensorMap& map, Pixel at,
+                                         int channel) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          &map),
+      "r"(channel), "r"(at.column), "r"(at.row), "r"(at.image), "r"(from)
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
+
+__device__ __forceinline__ void PrefetchBox(const CUtensorMap& map, Pixel at, int channel) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(channel), "r"(at.column), "r"(at.row), "r"(at.image));
+}
+
 // Until the boxes that this thread stored have left shared memory.
 __device__ __forceinline__ void AwaitStores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
 
+template <bool kTransposed>
 __device__ __forceinline__ void StoreFragments(uint32_t row, const uint32_t (&f)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row),
-               "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3])
-               : "memory");
+#define JAXDNN_STORE_MATRIX(modifier)                         \
+  asm volatile("stmatrix.sync.aligned.m8n8.x4" modifier       \
+               ".shared.b16 [%0], {%1,%2,%3,%4};" ::"r"(row), \
+               "r"(f[0]), "r"(f[1]), "r"(f[2]), "r"(f[3])     \
+               : "memory")
+  if constexpr (kTransposed) {
+    JAXDNN_STORE_MATRIX(".trans");
+  } else {
+    JAXDNN_STORE_MATRIX("");
+  }
+#undef JAXDNN_STORE_MATRIX
 }
-
-// A warpgroup's 64x64 sums. Warp w has rows 16 * w on, and values[4 * j + i] are the sums of
-// MultiplyAdd (tensor_cores.cuh) for columns 8 * j on.
-struct Sums {
-  float values[32];
-
-  __device__ __forceinline__ void Begin() {
-    Pin();
-    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-  }
-
-  // Adds the product of two panels over 16 of their columns, or with kOverRows, of their rows.
-  template <typename T, bool kOverRows>
-  __device__ __forceinline__ void Add(uint32_t a, uint32_t b) {
-#define JAXDNN_FOUR(i) \
-  "+f"(values[i]), "+f"(values[i + 1]), "+f"(values[i + 2]), "+f"(values[i + 3])
-#define JAXDNN_WGMMA(type)                                                                         \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." type "." type                         \
-               " {%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,"          \
-               "%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, %32, %33, 1, 1, 1, %34, %34;"    \
-               : JAXDNN_FOUR(0), JAXDNN_FOUR(4), JAXDNN_FOUR(8), JAXDNN_FOUR(12), JAXDNN_FOUR(16), \
-                 JAXDNN_FOUR(20), JAXDNN_FOUR(24), JAXDNN_FOUR(28)                                 \
-               : "l"(Describe(a)), "l"(Describe(b)), "n"(int{kOverRows}))
-    if constexpr (std::is_same_v<T, __half>) {
-      JAXDNN_WGMMA("f16");
-    } else {
-      JAXDNN_WGMMA("bf16");
-    }
-#undef JAXDNN_WGMMA
-#undef JAXDNN_FOUR
-  }
-
-  __device__ __forceinline__ void Commit() {
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
-  }
-
-  __device__ __forceinline__ void Await() {
-    asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
-    Pin();
-  }
-
- private:
-  // Keeps the compiler from moving the values' uses across this point.
-  __device__ __forceinline__ void Pin() {
-    Each<32>([&](int i) { asm volatile("" : "+f"(values[i])::"memory"); });
-  }
-
-  // The address, 1024 bytes between groups of eight rows, and the 128-byte swizzle.
-  static __device__ __forceinline__ uint64_t Describe(uint32_t address) {
-    return uint64_t{1} << 62 | uint64_t{1024 / 16} << 32 | 1024 / 16 << 16 |
-           (address & 0x3ffff) / 16;
-  }
-};
 
 #endif  // JAXDNN_COMPILING_HOPPER
 

@@ -103,8 +103,12 @@ NB_MODULE(_cuda, module) {
   targets.Add<cuda::Activate>("jaxdnn_activate");
   targets.Add<cuda::ActivateGrad>("jaxdnn_activate_grad");
   targets.Add<cuda::Conv>("jaxdnn_conv");
+  targets.Add<cuda::Conv3x3>("jaxdnn_conv3x3");
+  targets.Add<cuda::Conv3x3Dw>("jaxdnn_conv3x3_dw");
+  targets.Add<cuda::Conv3x3Dx>("jaxdnn_conv3x3_dx");
   targets.Add<cuda::ConvDw>("jaxdnn_conv_dw");
   targets.Add<cuda::ConvDx>("jaxdnn_conv_dx");
+  targets.Add<cuda::ConvSmall>("jaxdnn_conv_small");
   targets.Add<cuda::CrossEntropy>("jaxdnn_cross_entropy");
   targets.Add<cuda::CrossEntropyGrad>("jaxdnn_cross_entropy_grad");
   targets.Add<cuda::CrossProduct>("jaxdnn_cross_product");
@@ -146,5 +150,9 @@ NB_MODULE(_cuda, module) {
 
   module.def("memory", Memory).def("reaches", Reaches).def("versions", Versions);
   module.def("refusal", [](int device) { return Failure(device, cuda::RequireLoadableCode); });
+  module.def("hopper_multiprocessors", [](int device) {
+    const cuda::DeviceScope scope(device);
+    return cuda::RunsHopperProducts() ? cuda::CurrentDevice().multiprocessors : 0;
+  });
   module.def("cudnn_refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -40,7 +40,7 @@ RowPlan PlanRows(int64_t rows, int64_t width) {
   const int64_t blocks = CeilDiv(rows, block / lanes) * plan.cluster;
   Require(blocks < int64_t{1} << 31, "there are too many rows");
   plan.grid = {dim3(blocks), dim3(block), plan.cluster * block / 32 * 3 * int{sizeof(double)},
-               false, plan.cluster};
+               false, dim3(plan.cluster)};
   return plan;
 }
 

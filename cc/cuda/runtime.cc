@@ -59,17 +59,18 @@ void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaSt
     JAXDNN_CUDA(cudaFuncSetAttribute, kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                 CurrentDevice().shared_bytes);
   }
+  const bool clustered = grid.cluster.x * grid.cluster.y * grid.cluster.z > 1;
   cudaLaunchAttribute attribute = {};
   if (grid.cooperative) {
     attribute.id = cudaLaunchAttributeCooperative;
     attribute.val.cooperative = 1;
-  } else if (grid.cluster > 1) {
+  } else if (clustered) {
     attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+    attribute.val.clusterDim = {grid.cluster.x, grid.cluster.y, grid.cluster.z};
   }
   const cudaLaunchConfig_t config = {
       grid.blocks, grid.threads, static_cast<size_t>(grid.shared_bytes),
-      stream,      &attribute,   grid.cooperative || grid.cluster > 1};
+      stream,      &attribute,   grid.cooperative || clustered};
   JAXDNN_CUDA(cudaLaunchKernelExC, &config, kernel, arguments);
 }
 

@@ -64,7 +64,7 @@ struct Grid {
   dim3 threads;
   int shared_bytes = 0;
   bool cooperative = false;  // All blocks are resident together, and may wait for each other.
-  int cluster = 1;
+  dim3 cluster = 1;
 };
 
 void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream);

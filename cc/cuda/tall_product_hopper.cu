@@ -1,9 +1,9 @@
 // The tall product on Hopper. A block keeps to 128 columns and walks down the rows in tiles of 128.
 // Each of its four warpgroups has a quarter of a tile. A shallow w stays in shared memory.
 
-#include "cuda/hopper.cuh"
 #include "cuda/tall_product.cuh"
 #include "cuda/tensor_cores.cuh"
+#include "cuda/warpgroup_sums.cuh"
 
 namespace jaxdnn::cuda {
 namespace hopper {
@@ -117,14 +117,15 @@ __device__ __forceinline__ void Consume(const TallProblem<T>& p, const Maps& map
   Ring kept(0, steps.kept), ring(steps.kept, kSlots);
   for (int step = 0; step < steps.kept; ++step) kept.Take();
   for (int top = blockIdx.y * kTileSide; top < p.rows; top += gridDim.y * kTileSide) {
-    Sums sums = {};
+    Sums<64> sums = {};
     ForEachStep(p, maps, steps, [&](int step, const CUtensorMap&, int, int, int depth) {
       const int a = ring.Take(), b = steps.kept ? step : ring.Take();
       const uint32_t rows = SlotAt(a) + warp_top / 64 * 64 * kRowBytes;
       const uint32_t columns = SlotAt(b) + panel * 64 * kRowBytes;
       auto multiply = [&](auto slices) {
         sums.Begin();
-        Each<slices.value>([&](int k) { sums.Add<T, false>(rows + 32 * k, columns + 32 * k); });
+        Each<slices.value>(
+            [&](int k) { sums.Add<T, kColumns>({rows + 32 * k}, {columns + 32 * k}); });
         sums.Commit(), sums.Await();
       };
       depth > 32 ? multiply(Constant<4>()) : multiply(Constant<2>());
@@ -172,7 +173,7 @@ __device__ __forceinline__ void Consume(const TallProblem<T>& p, const Maps& map
     Each<4>([&](int i) {
       uint32_t words[4];
       Each<4>([&](int j) { words[j] = BitCast<uint32_t>(pairs[4 * i + j]); });
-      StoreFragments(SlotAt(kSlots + panel) + fragment(i), words);
+      StoreFragments<false>(SlotAt(kSlots + panel) + fragment(i), words);
     });
     PublishWrites();
     __syncwarp();

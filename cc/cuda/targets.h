@@ -13,6 +13,11 @@ void Conv(const Call& call);
 void ConvDx(const Call& call);
 void ConvDw(const Call& call);
 
+void ConvSmall(const Call& call);
+void Conv3x3(const Call& call);
+void Conv3x3Dx(const Call& call);
+void Conv3x3Dw(const Call& call);
+
 void Patches(const Call& call);
 void TallProduct(const Call& call);
 void CrossProduct(const Call& call);

@@ -56,7 +56,7 @@ def _fold(root: Node, graph: Graph) -> Match:
     require(not (call.implementation or conv.call.implementation))
     require(graph.readers[z] == {norm.node} and len(graph.readers[conv.result]) == 1)
     require(conv.channel_axis(z.shape) == len(z.shape) - 1 and "where" not in operands)
-    require(not conv.call.spec.activation and "residual" not in conv.operands)
+    require(not conv.call.spec.activation and conv.operands.keys() <= {"x", "w", "bias"})
     require(not ("bias" in conv.operands and spec.axis_name) and conv.call.batch_ndim > 0)
     own = [name for name in operands if name != "x"]
 

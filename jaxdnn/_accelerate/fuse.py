@@ -1,18 +1,22 @@
 """The second pass: `activation(op * scale + bias + residual)` becomes one call of a jaxdnn op."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxdnn._accelerate import polynomial as poly
 from jaxdnn._accelerate.expansion import Expansion, spine, unwritten
+from jaxdnn._accelerate.frozen import frozen_norm
 from jaxdnn._accelerate.graph import Graph, Node, NoMatch, View, part, require
 from jaxdnn._accelerate.rewriting import Match, Pass, Redirecting
 from jaxdnn._accelerate.templates import activations
 from jaxdnn._core.kernel import KERNELS
 from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.conv.frozen import scaled
 from jaxdnn._ops.conv.kernels import CONV
 from jaxdnn._ops.conv.spec import ConvSpec
 from jaxdnn._ops.norm.definition import NormSpec, takes_mask
@@ -71,6 +75,48 @@ def _axis_with(shape: tuple[int, ...], size: int, stride: int) -> int:
     return axes[-1]
 
 
+class _Absorber(NamedTuple):
+    """Takes `op * scale + bias` into a call."""
+
+    leaves: list[Node]
+    absorb: Callable[..., None]  # Changes the call's operands, given the values of the leaves.
+    options: dict[str, Any]  # For its spec.
+
+
+def _absorber(
+    producer: Producer, scale: poly.Polynomial, bias: poly.Polynomial, y: Node
+) -> _Absorber:
+    leaves, evaluate = poly.scale_and_bias(scale, bias, y.shape, [producer.channel_axis(y.shape)])
+    try:
+        return _frozen_absorber(producer, scale, bias)
+    except NoMatch:
+        fold = lambda operands, *values: _fold(operands, *evaluate(producer.result.dtype, *values))
+        return _Absorber(leaves, fold, {})
+
+
+def _frozen_absorber(
+    producer: Producer, scale: poly.Polynomial, bias: poly.Polynomial
+) -> _Absorber:
+    """A frozen norm stays whole, and w stays in float32, so that one kernel can read them all."""
+    require(producer.kernel is CONV["y"] and producer.result.dtype.itemsize == 2)
+    found, eps = frozen_norm(scale, bias, producer.result.shape[-1])
+    w = View(producer.operands["w"], producer.graph)
+    stored = w.source
+    if stored.op == "convert_element_type" and stored.args[0].dtype == jnp.float32:
+        stored = stored.args[0]
+    # XLA folds the norm into a constant weight once, while it compiles.
+    require(stored.op != "input" or isinstance(stored.run(), jax.core.Tracer))
+
+    def absorb(operands: dict[str, Any], weight: Any, *values: Any) -> None:
+        norm = {name: jnp.asarray(v, jnp.float32).ravel() for name, v in zip(found, values)}
+        for offset in (operands.pop("bias", None), norm.pop("offset", None)):
+            if offset is not None:
+                norm["mean"] = norm.get("mean", 0) - offset
+        operands.update(norm, w=w.forward(weight))
+
+    return _Absorber([stored, *found.values()], absorb, dict(eps=eps))
+
+
 def _fused(
     root: Node,
     producer: Producer,
@@ -88,14 +134,15 @@ def _fused(
     affine, scales = bool(bias) or poly.number(scale) != 1, poly.number(scale) != 1
     if affine or activation or residual:
         require(not call.spec.activation and not (residual and "residual" in producer.operands))
-    leaves: list[Node] = []
+    absorber = _Absorber([], lambda operands: None, {})
     if affine:
         require(
             isinstance(call.spec, ConvSpec) and not (scales and "residual" in producer.operands)
         )
+        require(not (scales and "var" in producer.operands))
         require(not scales or call.results[0] == "y" or call.spec.groups == 1)
-        axes = [producer.channel_axis(y.shape)]
-        leaves, evaluate = poly.scale_and_bias(scale, bias, y.shape, axes)
+        absorber = _absorber(producer, scale, bias, y)
+    leaves = absorber.leaves
     inside = e.made_from_x() | outer | {*view.steps, producer.result}
     absorbed = unwritten(root, inside, set(), graph)
     require(residual not in inside)
@@ -104,11 +151,10 @@ def _fused(
 
     def run(*values: Any) -> Any:
         operands = dict(zip(call.operands, values))
-        if affine:
-            _fold(operands, *evaluate(root.dtype, *values[len(operands) :][: len(leaves)]))
+        absorber.absorb(operands, *values[len(operands) :][: len(leaves)])
         if residual:
             operands["residual"] = view.backward(jnp.reshape(values[-1], producer.value.shape))
-        spec = replace(call.spec, activation=activation or call.spec.activation)
+        spec = replace(call.spec, activation=activation or call.spec.activation, **absorber.options)
         if isinstance(spec, NormSpec):
             spec = replace(
                 spec,
@@ -131,12 +177,10 @@ def _fused(
 
 
 def _fold(operands: dict[str, Any], scale: Any, bias: Any) -> None:
-    """A scale, as of a frozen batch norm, goes into the weight."""
+    """A scale goes into the weight."""
     if scale is not None:
         w = operands["w"]
-        channels = w.ndim - (1 if "x" in operands else 2)
-        spread = jnp.expand_dims(scale, [a for a in range(w.ndim) if a != channels])
-        operands["w"] = (w.astype(scale.dtype) * spread).astype(w.dtype)
+        operands["w"] = scaled(w, scale, -1 if "x" in operands else -2).astype(w.dtype)
         if "bias" in operands:
             operands["bias"] *= scale
     if bias is not None:

@@ -155,7 +155,7 @@ class View:
 
     def __init__(self, value: Node, graph: Graph, through: bool = True) -> None:
         self.steps: list[Node] = []
-        while through and _only_moves(value) and (not self.steps or len(graph.readers[value]) == 1):
+        while through and only_moves(value) and (not self.steps or len(graph.readers[value]) == 1):
             self.steps.append(value)
             value = value.args[0]
         self.source = value
@@ -173,7 +173,7 @@ class View:
         return array
 
 
-def _only_moves(node: Node) -> bool:
+def only_moves(node: Node) -> bool:
     if node.op == "broadcast_in_dim":
         axes = list(node.params["broadcast_dimensions"])
         return node.size == node.args[0].size and axes == sorted(axes)

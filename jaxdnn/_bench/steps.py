@@ -81,7 +81,8 @@ class Step:
         images = images.astype("float32" if variant == "float32" else case.dtype)
         shape = (case.batch, case.size, case.size) if "unet" in case.network else case.batch
         self.data = images, jax.device_put(rng.integers(0, 16, shape))
-        self.start = jax.device_get((variables, jax.tree.map(np.zeros_like, variables["params"])))
+        momentum = jax.tree.map(np.zeros_like, variables["params"]) if case.training else ()
+        self.start = jax.device_get((variables, momentum))
         self.state = jax.device_put(self.start)
 
         if case.training:
@@ -190,7 +191,8 @@ def _compare(case: Case, workers: dict[str, Any], kernels: bool) -> Result:
     firsts = {name: worker.apply(_call, ["first"]) for name, worker in workers.items()}
     timed = {name: worker for name, worker in workers.items() if name != "float32"}
     steps = 1 if case in CPU_CASES else max(6, 200 // case.batch)
-    rounds = [{n: w.apply(_call, ["seconds", steps]) for n, w in timed.items()} for _ in range(5)]
+    turn = lambda: {n: w.apply(_call, ["seconds", steps]) for n, w in timed.items()}
+    rounds = [turn() for _ in range(15 if case.batch == 1 else 5)]  # The host's pace is uneven.
     seconds = {n: min(map(statistics.median, zip(*(r[n] for r in rounds)))) for n in timed}
     exact = firsts.get("float32", firsts["xla"])["checked"]
     error = lambda checked: float(np.linalg.norm(checked - exact) / np.linalg.norm(exact))

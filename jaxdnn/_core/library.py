@@ -90,6 +90,13 @@ def require_cuda() -> None:
         raise Unsupported(refusal)
 
 
+def hopper_multiprocessors() -> int:
+    """0 unless the GPU is a Hopper, and this build has the code that only those can run."""
+    if cuda is None or not local_gpus() or _cuda_refusal():
+        return 0
+    return cuda.hopper_multiprocessors(local_gpus()[0].local_hardware_id)
+
+
 @functools.lru_cache(4096)
 def cudnn_refusal(
     target: str,

@@ -13,7 +13,7 @@ from jaxdnn._core.derivatives import multilinear
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._core.partition import sharded_like
 from jaxdnn._ops import epilogue
-from jaxdnn._ops.conv import natives
+from jaxdnn._ops.conv import frozen, natives
 from jaxdnn._ops.conv.definition import definition
 
 
@@ -55,11 +55,15 @@ def _family(**names: str) -> dict[str, Kernel]:
     kernels = {
         result: Kernel(
             name,
-            partial(_with_copy, partial(definition, result)),
+            partial(_with_copy, frozen.folding(partial(definition, result))),
             {
-                ("cpu", "native"): partial(_with_copy, partial(natives.on_the_cpu, result)),
+                ("cpu", "native"): partial(
+                    _with_copy, frozen.folding(partial(natives.on_the_cpu, result))
+                ),
                 ("cuda", "native"): partial(_with_copy, partial(natives.native, result)),
-                ("cuda", "cudnn"): partial(_with_copy, partial(natives.cudnn, result)),
+                ("cuda", "cudnn"): partial(
+                    _with_copy, frozen.folding(partial(natives.cudnn, result))
+                ),
             },
             batched="x y residual copy",
         )
@@ -69,6 +73,7 @@ def _family(**names: str) -> dict[str, Kernel]:
     _hand_on_input(kernels["y"], kernels["x"])
     for result in "yx":
         epilogue.differentiate_through(kernels[result], result)
+    frozen.differentiate_folded(kernels["y"])
     return kernels
 
 

@@ -16,13 +16,14 @@ from jaxdnn._core.site import Site
 from jaxdnn._ops import epilogue, window
 from jaxdnn._ops.activation import Activation
 from jaxdnn._ops.arguments import like, wide_type, widen
-from jaxdnn._ops.conv import rewrites
+from jaxdnn._ops.conv import frozen, rewrites, three_by_three
 from jaxdnn._ops.conv.products import VECTOR, OnTensorCores
 from jaxdnn._ops.conv.spec import ConvSpec
 
 _SUFFIXES = {"y": "", "x": "_dx", "w": "_dw"}
 _OUTPUTS_FIRST = (4, 0, 1, 2, 3)  # How cuDNN's fast engines want the weight.
 _MIB = 2**20
+_ROOM_FOR_PARTIAL_SUMS = {"depthwise": 16 * _MIB, "conv3x3": 20 * _MIB}
 
 Rewriter = Callable[[ConvSpec], rewrites.Rewrite | None]
 
@@ -55,7 +56,8 @@ class _Pass:
 
     def _merging_vmaps(self, spec: ConvSpec, a: Arrays) -> Array:
         """A vmap over weights becomes more feature groups, and so stays one launch."""
-        if self.site.shards.names or not self.site.call.groups:  # XLA cannot partition those.
+        # XLA cannot partition those, and the 3x3 kernels take none.
+        if self.site.shards.names or self.family == "conv3x3" or not self.site.call.groups:
             return self._launch(spec, a)
 
         @jax.custom_batching.custom_vmap
@@ -82,11 +84,11 @@ class _Pass:
         shapes |= {"residual": shapes[self.result], "bias": shapes[self.result][-1:]}
         options: dict[str, Any] = {}
         on_gpu = self.site.platform == "cuda"
-        if on_gpu and self.family == "depthwise" and self.result == "w":
+        if on_gpu and self.family in _ROOM_FOR_PARTIAL_SUMS and self.result == "w":
             partial_sum = math.prod(shapes["w"]) * wide_type(dtype).itemsize
-            wanted = min(1024 * partial_sum, 16 * _MIB)
+            wanted = min(1024 * partial_sum, _ROOM_FOR_PARTIAL_SUMS[self.family])
             options["workspace"] = self.site.workspace(wanted, needed=partial_sum)
-        if on_gpu and self.family != "depthwise":
+        if on_gpu and self.family in ("conv", "cudnn_conv"):
             options["layouts"] = {"w": _OUTPUTS_FIRST}
         if self.family == "cudnn_conv":
             options |= dict(
@@ -176,6 +178,9 @@ def _tall_product(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Array:
 
 
 def native(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
+    if frozen.fits_one_kernel(spec, a):
+        return {result: frozen.in_one_kernel(site, spec, a)}
+    a = frozen.folded(spec, a)
     if _is_tall_product(result, spec, a):
         return {result: _tall_product(result, site, spec, a)}
     steps: list[Rewriter]
@@ -183,8 +188,13 @@ def native(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Mapping[str, A
         site.notes.append("depthwise")
         steps = [rewrites.repeat_channels, partial(rewrites.round_channels, multiple=4)]
         family = "depthwise"
+    elif three_by_three.fits(spec, a, _dtype(a)):
+        if not three_by_three.beats_cudnn(result, spec, _batch(a)[0]):
+            site.yield_to_next("it is the faster only where its tiles are well filled")
+        site.notes.append("3x3, with each tile loaded once")
+        steps, family = [], "conv3x3"
     else:
-        site.yield_to_next("it is tuned for depthwise convolutions only")
+        site.yield_to_next("it is not tuned for this kind of convolution")
         steps, family = [], "conv"
     solver = _Pass(site, result, family)
     return _pooled(site, result, solver.rewritten(spec, a, [rewrites.pad_explicitly, *steps]))

@@ -19,6 +19,7 @@ class ConvSpec:
     groups: int
     precision: Any
     activation: Activation = field(default_factory=Activation)
+    eps: float = field(default=0.0, repr=False)  # Of a frozen norm.
 
     @property
     def is_pointwise(self) -> bool:

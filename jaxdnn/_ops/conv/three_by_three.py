@@ -1,0 +1,47 @@
+"""What the Hopper kernels of cc/cuda/conv3x3.cuh take, and where they are the faster."""
+
+from typing import Any
+
+from jaxdnn._core import library
+from jaxdnn._core.call import Arrays
+from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.conv.products import VECTOR
+from jaxdnn._ops.conv.spec import ConvSpec
+
+_PANEL = 64
+_LEAST_WORK = 2**16  # In pixels, times the panels of inputs and of outputs.
+
+
+def fits(spec: ConvSpec, a: Arrays, dtype: Any) -> bool:
+    return (
+        [(axis.window, axis.stride, axis.dilation) for axis in spec.axes] == [(3, 1, 1)] * 2
+        and spec.groups == 1
+        and dtype.itemsize == 2
+        and all(width % VECTOR == 0 and width < 2**13 for width in (spec.inputs, spec.outputs))
+        and spec.activation in (Activation(), Activation("relu"))
+        and a.residual is None
+        and library.hopper_multiprocessors() > 0
+    )
+
+
+def beats_cudnn(result: str, spec: ConvSpec, batch: int) -> bool:
+    """Whether enough of the tensor cores' time is used. At 64 channels, cuDNN sets a lower bar."""
+    parts = lambda size, part: -(-size // part)
+    height, width, channels = spec.core_shape("x" if result == "x" else "y")
+    panels = parts(spec.inputs, _PANEL) * parts(spec.outputs, _PANEL)
+    if result == "w":
+        channels, blocks, tiles_at_once = min(spec.inputs, spec.outputs), panels, 1
+        tile_height = 2 * parts(height, 2 * parts(height, 16))
+    else:
+        blocks, tiles_at_once = parts(channels, _PANEL), 2
+        tile_height = 28 if parts(height, 28) == parts(height, 32) else 32
+    multiprocessors, tiles = (
+        library.hopper_multiprocessors(),
+        batch * parts(height, tile_height) * parts(width, 8),
+    )
+    if blocks > multiprocessors or batch * height * width * panels < _LEAST_WORK:
+        return False
+    rounds = parts(tiles, tiles_at_once * (multiprocessors // blocks))
+    room = rounds * multiprocessors * tiles_at_once * tile_height * 8 * _PANEL**2 * panels / blocks
+    used = batch * height * width * spec.inputs * spec.outputs / room
+    return used > (0.75 if channels <= _PANEL else 0.9)
