@@ -90,7 +90,7 @@ def calls(implementation, dtype="float32", channels=32):
             "transpose": (tensor.to_channels_first, x),
         }
     if implementation != "cudnn" and dtype == "bfloat16":
-        found["3x3"] = partial(jaxdnn.conv, padding=1), x[:3], weight(3, 3, c, 24), row[:24]
+        found["3x3"] = partial(jaxdnn.conv, padding=1), x[:1, :, :7], weight(3, 3, c, 24), row[:24]
         found["folded norm"] = _folded, x, weight(1, 1, c, 96)
         found["folded first layer"] = _folded, x[..., :3], weight(3, 3, 3, 64)
     bind = partial(partial, implementation=implementation)

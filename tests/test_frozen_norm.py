@@ -140,7 +140,7 @@ def test_flaxs_layers(use_bias):
     x = normal(2, 9, 16, dtype="bfloat16")
     variables = jitter(model("float32").init(jax.random.key(0), x))
     fast = jaxdnn.accelerate(model("bfloat16").apply)
-    assert recognised(fast, variables, x) == {"conv+frozen norm+bias+relu": 1}
+    assert recognised(fast, variables, x) == {"conv+bias+relu": 1}
     assert targets(fast, variables, x, platform="cuda") == {"conv_small"}
     assert_close(
         jax.jit(fast)(variables, x), model("float32").apply(variables, x), TOLERANCES["bfloat16"]

@@ -13,7 +13,8 @@ from support import cases
 
 pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
 CALLS = every_kernel.calls("native", "bfloat16")
-CALLS["conv"] = every_kernel.calls(None, "bfloat16")["conv"]  # The native one is not for this size.
+for name in ("conv", "small layer"):  # Their native kernels are not for this size.
+    CALLS[name] = every_kernel.calls(None, "bfloat16")[name]
 del CALLS["folded first layer"]  # Its result is 21 times its input.
 
 

@@ -48,8 +48,6 @@ def _shapes(eqn: Any) -> str:
 def _row(eqn: Any, chosen: choice.Choice) -> Row:
     call, name = eqn.params["call"], KERNELS[eqn.primitive].name
     fused = [name for name in ("bias", "residual") if name in call.operands]
-    if name == "conv" and "var" in call.operands:
-        fused.insert(0, "frozen norm")
     if activation := getattr(call.spec, "activation", None):
         fused.append(str(activation))
     return Row(name, chosen.implementation, chosen.reason, _shapes(eqn), tuple(fused))
