@@ -59,6 +59,24 @@ def test_native_targets_refuse_a_buffer_of_another_type_or_size(platform):
     assert not accepted
 
 
+@cases("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_native_targets_write_all_of_a_poisoned_result(platform):
+    """Each result gets the memory of one more operand, which the target knows nothing of."""
+    for call, operands in recorded(platform).values():
+        if "cudnn" in call.target:
+            continue
+        fresh = [r for r in call.results if r[0] not in dict(call.aliases).values()]
+        poisons = tuple((f"poison_{name}", name) for name, *_ in fresh)
+        names = call.operands + tuple(dict(poisons))
+        call = replace(call, operands=names, aliases=call.aliases + poisons, layouts=())
+        results = []
+        for value in (0, 77):
+            arrays = operands + [np.full(shape, value, dtype) for _, shape, dtype in fresh]
+            out = jax.jit(call)(*jax.device_put(arrays, jax.devices(platform)[0]))
+            results.append({name: np.asarray(a).tobytes() for name, a in out.items()})
+        assert results[0] == results[1], call.target
+
+
 @cases("target", library._cpu.targets)
 @pytest.mark.slow
 def test_native_targets_survive_other_damage(target):
