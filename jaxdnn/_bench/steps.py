@@ -19,7 +19,8 @@ import jaxdnn
 from jaxdnn._bench import device_time
 from jaxdnn._bench.result import Result
 
-_RATE = 1e-5  # The random ResNet-50 diverges at usual rates.
+_TIMED_RATE = 1e-5  # The random networks diverge at usual rates, without a warm-up.
+_PEAK_RATE = 4e-3
 _CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
 
 
@@ -80,7 +81,8 @@ class Step:
         images = images.transpose(0, 3, 1, 2) if "equinox" in case.network else images
         images = images.astype("float32" if variant == "float32" else case.dtype)
         shape = (case.batch, case.size, case.size) if "unet" in case.network else case.batch
-        self.data = images, jax.device_put(rng.integers(0, 16, shape))
+        labels_and_rate = jax.device_put((rng.integers(0, 16, shape), np.float32(_TIMED_RATE)))
+        self.data = (images, *labels_and_rate) if case.training else (images,)
         momentum = jax.tree.map(np.zeros_like, variables["params"]) if case.training else ()
         self.start = jax.device_get((variables, momentum))
         self.state = jax.device_put(self.start)
@@ -88,7 +90,7 @@ class Step:
         if case.training:
             step = jax.jit(lambda *args: _train(apply, *args), donate_argnums=0)
         else:
-            step = jax.jit(lambda state, images, _: ((), apply(state[0], images)[0]))
+            step = jax.jit(lambda state, images: ((), apply(state[0], images)[0]))
         start = time.perf_counter()
         lowered = step.lower(self.state, *self.data)
         self.programs = [lowered.compile()]
@@ -127,17 +129,18 @@ class Step:
         return times
 
     def learn(self, steps: int) -> np.ndarray:
-        """The losses of training on handwritten digits, from the first variables."""
+        """The losses of training on handwritten digits, from the first variables without biases."""
         from sklearn.datasets import load_digits
 
         digits, rng, like = load_digits(), np.random.default_rng(2), self.data[0]
         images = (digits.images[..., None] / 8 - 1).astype(np.float32)
         enlarge = jax.jit(lambda x: jax.image.resize(x, like.shape, "linear").astype(like.dtype))
-        state, losses = jax.device_put(self.start), []
-        for batch in rng.integers(0, len(images), (steps, len(like))):
-            state, loss = self.programs[0](
-                state, enlarge(images[batch]), jax.device_put(digits.target[batch])
-            )
+        unbiased = lambda path, a: a * ("bias" not in jax.tree_util.keystr(path))
+        state, losses = jax.device_put(jax.tree.map_with_path(unbiased, self.start)), []
+        rates = np.interp(range(steps), [0, steps / 3, steps], [0, _PEAK_RATE, 0]).astype("float32")
+        for batch, rate in zip(rng.integers(0, len(images), (steps, len(like))), rates):
+            data = enlarge(images[batch]), *jax.device_put((digits.target[batch], rate))
+            state, loss = self.programs[0](state, *data)
             losses.append(loss)
         return np.array(jax.device_get(losses))
 
@@ -145,7 +148,7 @@ class Step:
         return device_time.summary(device_time.trace([self.advance], 3)[0], 3, most=24)
 
 
-def _train(apply: Any, state: Any, images: Any, labels: Any) -> Any:
+def _train(apply: Any, state: Any, images: Any, labels: Any, rate: Any) -> Any:
     import optax
 
     variables, momentum = state
@@ -158,7 +161,7 @@ def _train(apply: Any, state: Any, images: Any, labels: Any) -> Any:
 
     (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(variables["params"])
     momentum = jax.tree.map(lambda m, g: 0.9 * m + g, momentum, grads)
-    params = jax.tree.map(lambda p, m: p - _RATE * m, variables["params"], momentum)
+    params = jax.tree.map(lambda p, m: p - rate * m, variables["params"], momentum)
     return ({"params": params, "batch_stats": stats}, momentum), value
 
 
