@@ -7,8 +7,10 @@ from jaxdnn._accelerate.polynomial import Polynomial
 
 
 def _source(node: Node) -> Node:
-    """Of a value with one long axis, whose order no transpose can change."""
-    while only_moves(node) or (node.args and keeps_precision(node, node.args[0].dtype)):
+    """The earliest value with the same elements, in the same order and on one long axis."""
+    while node.args and node.size in node.args[0].shape:
+        if not (only_moves(node) or keeps_precision(node, node.args[0].dtype)):
+            break
         node = node.args[0]
     return node
 

@@ -52,18 +52,17 @@ def _hand_on_input(forward: Kernel, data_gradient: Kernel) -> None:
 
 
 def _family(**names: str) -> dict[str, Kernel]:
+    def folding(compute: Callable[..., Any], result: str) -> Callable[..., Any]:
+        return partial(_with_copy, frozen.folding(partial(compute, result)))
+
     kernels = {
         result: Kernel(
             name,
-            partial(_with_copy, frozen.folding(partial(definition, result))),
+            folding(definition, result),
             {
-                ("cpu", "native"): partial(
-                    _with_copy, frozen.folding(partial(natives.on_the_cpu, result))
-                ),
+                ("cpu", "native"): folding(natives.on_the_cpu, result),
                 ("cuda", "native"): partial(_with_copy, partial(natives.native, result)),
-                ("cuda", "cudnn"): partial(
-                    _with_copy, frozen.folding(partial(natives.cudnn, result))
-                ),
+                ("cuda", "cudnn"): folding(natives.cudnn, result),
             },
             batched="x y residual copy",
         )

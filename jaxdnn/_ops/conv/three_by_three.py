@@ -9,6 +9,7 @@ from jaxdnn._ops.conv.products import VECTOR
 from jaxdnn._ops.conv.spec import ConvSpec
 
 _PANEL = 64
+_TILE_WIDTH = 8
 _LEAST_WORK = 2**16  # In pixels, times the panels of inputs and of outputs.
 
 
@@ -35,13 +36,11 @@ def beats_cudnn(result: str, spec: ConvSpec, batch: int) -> bool:
     else:
         blocks, tiles_at_once = parts(channels, _PANEL), 2
         tile_height = 28 if parts(height, 28) == parts(height, 32) else 32
-    multiprocessors, tiles = (
-        library.hopper_multiprocessors(),
-        batch * parts(height, tile_height) * parts(width, 8),
-    )
+    multiprocessors = library.hopper_multiprocessors()
     if blocks > multiprocessors or batch * height * width * panels < _LEAST_WORK:
         return False
+    tiles = batch * parts(height, tile_height) * parts(width, _TILE_WIDTH)
     rounds = parts(tiles, tiles_at_once * (multiprocessors // blocks))
-    room = rounds * multiprocessors * tiles_at_once * tile_height * 8 * _PANEL**2 * panels / blocks
-    used = batch * height * width * spec.inputs * spec.outputs / room
+    of_a_block = rounds * tiles_at_once * tile_height * _TILE_WIDTH * _PANEL**2 * panels / blocks
+    used = batch * height * width * spec.inputs * spec.outputs / (multiprocessors * of_a_block)
     return used > (0.75 if channels <= _PANEL else 0.9)
