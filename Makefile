@@ -68,10 +68,11 @@ wheel: sdist
 	JAXDNN_CUDA=ON JAXDNN_CUDA_ARCHITECTURES="80-real;90;100-real;120-real;90-virtual" \
 	    $(BIN)/pip wheel -q --no-deps --no-cache-dir -w dist dist/*.tar.gz
 
-# Builds a wheel with the CUDA module, which needs nvcc but no GPU.
+# Builds a wheel with the CUDA module, which needs nvcc but no GPU. Other cards compile other code
+# than Hopper, so one of them is built too.
 check-cuda: | $(VENV)
-	JAXDNN_CUDA=ON JAXDNN_CUDA_ARCHITECTURES=90 $(BIN)/pip wheel -q --no-deps -w build/sm_90 \
-	    -Cbuild-dir=build/cuda .
+	JAXDNN_CUDA=ON JAXDNN_CUDA_ARCHITECTURES="80-real;90" $(BIN)/pip wheel -q --no-deps \
+	    -w build/checked -Cbuild-dir=build/cuda .
 
 clean:
 	rm -rf build dist $(VENV)

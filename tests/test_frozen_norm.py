@@ -26,9 +26,7 @@ NORMS = {
     "one quotient": lambda z, m, v, s, b: (z - m) * (s / jnp.sqrt(v)) + b,
     "bare": lambda z, m, v, s, b: z * lax.rsqrt(v + 0.25),
     "mean added": lambda z, m, v, s, b: (z + m) * lax.rsqrt(v + 0.25) * s + b,
-    "shuffled": lambda z, m, v, s, b: (
-        z * lax.rsqrt(v.reshape(4, 6).T.ravel()) * s.reshape(3, 8).T.ravel()
-    ),
+    "shuffled": lambda z, m, v, s, b: z * (lax.rsqrt(v.reshape(4, 6).T.ravel()) * s),
     "mean as bias": lambda z, m, v, s, b: (z - m) * lax.rsqrt(v) + m,
 }
 LOOK_ALIKES = {

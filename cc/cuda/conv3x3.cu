@@ -12,8 +12,6 @@ constexpr int kWarps = 8;  // Two more load the tiles and the taps.
 constexpr int kTileSlots = 2;
 constexpr int kTapSlots = 6;
 constexpr int kTapBytes = kPanelColumns * kRowBytes;
-// In taps. One warpgroup runs ahead, so that each multiplies while the other stores.
-constexpr int kLead = 2;
 
 struct Problem {
   CUtensorMap source, w, result;
@@ -25,6 +23,9 @@ struct Problem {
 };
 
 #ifdef JAXDNN_COMPILING_HOPPER
+
+// In taps. One warpgroup runs ahead, so that each multiplies while the other stores.
+constexpr int kLead = 2;
 
 __device__ __forceinline__ uint32_t TapAt(int slot) {
   return SharedAddress() + kHeaderBytes + (slot - kTileSlots) * kTapBytes;

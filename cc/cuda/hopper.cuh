@@ -22,6 +22,10 @@ constexpr int kThreads = 32 * (kConsumerWarps + 1);
 constexpr int kMostSlots = 16;
 constexpr int kHeaderBytes = 2048;  // The barriers, and in the second half a kernel's own table.
 
+struct Pixel {
+  int image, row, column;
+};
+
 #ifdef JAXDNN_COMPILING_HOPPER
 
 __device__ __forceinline__ uint32_t SharedAddress() {
@@ -49,10 +53,6 @@ __device__ __forceinline__ void ReleaseWarps(int barrier, int warps) {
 }
 
 __device__ __forceinline__ void SyncConsumers() { SyncWarps(1, kConsumerWarps); }
-
-struct Pixel {
-  int image, row, column;
-};
 
 // One thread's place in a ring of slots, which the producer fills and every consumer warp frees.
 class Ring {
