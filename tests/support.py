@@ -62,6 +62,16 @@ def assert_close(got, want, tolerance=TOLERANCES["float32"]):
         assert np.abs(a - b).max(initial=0) <= 2 * tolerance * np.abs(b).max(initial=0), f"leaf {i}"
 
 
+def in_float64(f, *args):
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        return jax.device_get(jax.jit(f)(*jax.tree.map(lambda a: np.asarray(a, "float64"), args)))
+
+
+def errors(got, want):
+    pairs = zip(*(map(np.float64, jax.tree.leaves(side)) for side in (got, want)))
+    return np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
+
+
 def targets(f, *args, platform=None):
     """The names of the FFI targets in f's program, without `jaxdnn_`."""
     platforms = (platform,) if platform else None

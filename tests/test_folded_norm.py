@@ -16,7 +16,17 @@ import jaxdnn
 from accelerated import assert_alike, recognised
 from jaxdnn._accelerate import fold
 from layers import grad, jvp
-from support import assert_close, both_ways, cases, normal, python, strictly, targets
+from support import (
+    assert_close,
+    both_ways,
+    cases,
+    errors,
+    in_float64,
+    normal,
+    python,
+    strictly,
+    targets,
+)
 
 ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6}
 
@@ -45,16 +55,6 @@ def layer(x, w, scale, bias, residual=None, activation="relu", axis_name=None, s
     var = average(jnp.square(z - mean))
     y = ((z - mean) * (lax.rsqrt(var + 1e-5) * scale) + bias).astype(x.dtype)
     return ACTIVATIONS[activation](y if residual is None else y + residual), mean, var
-
-
-def in_float64(f, *args):
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jax.jit(f)(*jax.tree.map(lambda a: np.asarray(a, "float64"), args)))
-
-
-def errors(got, want):
-    pairs = zip(*(map(np.float64, jax.tree.leaves(side)) for side in (got, want)))
-    return np.array([np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs])
 
 
 def compare(args, activation, stride=1):

@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxdnn
 from accelerated import jitter, recognised
-from support import TOLERANCES, assert_close, cases, normal, targets
+from support import TOLERANCES, assert_close, cases, errors, in_float64, normal, strictly, targets
 
 
 @pytest.fixture(autouse=True)
@@ -53,17 +53,14 @@ def arrays(x_shape=(2, 5, 6, 16), window=(3, 3), outputs=24, dtype="bfloat16"):
     return normal(*x_shape, dtype=dtype), w, mean, 1 + abs(var), 1 + scale / 2, bias
 
 
-def in_float64(f, *args):
-    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
-        return jax.device_get(jax.jit(f)(*(np.asarray(a, "float64") for a in args)))
-
-
 @cases("name", NORMS | LOOK_ALIKES)
 def test_meaning_is_kept(name):
     f, args = partial(layer, norm=(NORMS | LOOK_ALIKES)[name]), arrays()
     fast = jaxdnn.accelerate(f)
     assert ("conv_small" in targets(fast, *args, platform="cuda")) == (name in NORMS)
-    assert_close(jax.jit(fast)(*args), in_float64(f, *args), TOLERANCES["bfloat16"])
+    got, want = jax.jit(fast)(*args), in_float64(f, *args)
+    assert_close(got, want, TOLERANCES["bfloat16"])
+    assert errors(got, want) <= 2 * errors(strictly(f)(*args), want)
 
 
 @pytest.mark.gpu
