@@ -13,8 +13,9 @@ from support import cases
 
 pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
 CALLS = every_kernel.calls("native", "bfloat16")
+_CHOSEN = every_kernel.calls(None, "bfloat16")
 for name in ("conv", "small layer"):  # Their native kernels are not for this size.
-    CALLS[name] = every_kernel.calls(None, "bfloat16")[name]
+    CALLS[name] = _CHOSEN[name]
 del CALLS["folded first layer"]  # Its result is 21 times its input.
 
 

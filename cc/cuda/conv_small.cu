@@ -13,8 +13,8 @@
 namespace jaxdnn::cuda {
 namespace {
 
-constexpr int kSide =
-    32;  // A warp's tile has as many positions and outputs, and a step as many terms.
+// A warp's tile has as many positions and outputs, and a step as many terms.
+constexpr int kSide = 32;
 constexpr int kWarps = 8;
 constexpr int kThreads = 32 * kWarps;
 constexpr int kMostTiles = 4;      // In a block.

@@ -71,11 +71,12 @@ struct Sums {
   }
 
   template <typename T, Over kA, Over kB = kA>
-  __device__ __forceinline__ void Add(Factor a, Factor b){
-      JAXDNN_FOR_WIDTH(64, 32, "%32, %33, 1, 1, 1, %34, %35")
-          JAXDNN_FOR_WIDTH(192, 96, "%96, %97, 1, 1, 1, %98, %99")
-              JAXDNN_FOR_WIDTH(224, 112, "%112, %113, 1, 1, 1, %114, %115")
-                  JAXDNN_FOR_WIDTH(256, 128, "%128, %129, 1, 1, 1, %130, %131")}
+  __device__ __forceinline__ void Add(Factor a, Factor b) {
+    JAXDNN_FOR_WIDTH(64, 32, "%32, %33, 1, 1, 1, %34, %35");
+    JAXDNN_FOR_WIDTH(192, 96, "%96, %97, 1, 1, 1, %98, %99");
+    JAXDNN_FOR_WIDTH(224, 112, "%112, %113, 1, 1, 1, %114, %115");
+    JAXDNN_FOR_WIDTH(256, 128, "%128, %129, 1, 1, 1, %130, %131");
+  }
 
   __device__ __forceinline__ void Commit() {
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");

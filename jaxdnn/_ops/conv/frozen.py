@@ -18,7 +18,7 @@ from jaxdnn._core.kernel import Kernel
 from jaxdnn._core.site import Site
 from jaxdnn._ops import window
 from jaxdnn._ops.arguments import like
-from jaxdnn._ops.conv.products import VECTOR
+from jaxdnn._ops.conv.products import VECTOR, count_tiles
 from jaxdnn._ops.conv.spec import ConvSpec
 
 _TILE = 32
@@ -67,20 +67,17 @@ def differentiate_folded(kernel: Kernel) -> None:
     kernel.jvp = jvp
 
 
-def _tiles(length: int) -> int:
-    return -(-length // _TILE)
-
-
 def fits_one_kernel(spec: ConvSpec, a: Arrays) -> bool:
-    positions = math.prod(axis.out for axis in spec.axes)
+    if a.var is None:
+        return False
+    positions = len(a.x) * math.prod(axis.out for axis in spec.axes)
+    sides = positions, spec.outputs, a.w.size // spec.outputs
     return (
-        a.var is not None
-        and len(spec.axes) <= 2
+        len(spec.axes) <= 2
         and spec.groups == 1
         and a.x.dtype.itemsize == 2
         and spec.inputs % VECTOR == spec.outputs % VECTOR == 0
-        and _tiles(len(a.x) * positions) * _tiles(spec.outputs) * _tiles(a.w.size // spec.outputs)
-        <= _MOST_TILE_STEPS
+        and math.prod(count_tiles(side, _TILE) for side in sides) <= _MOST_TILE_STEPS
         and a.x.size < 2**30
     )
 

@@ -65,7 +65,7 @@ class Plain:
         return results
 
 
-def _tiles(width: int, side: int) -> int:
+def count_tiles(width: int, side: int) -> int:
     return -(-width // side)
 
 
@@ -124,9 +124,11 @@ class OnTensorCores(Plain):
 
         def cost(n: int) -> float:
             """A tile's epilogue takes as long as three steps of its depth."""
-            steps = sum(_tiles(n * depth, _TILE // 2) for depth in depths)
+            steps = sum(count_tiles(n * depth, _TILE // 2) for depth in depths)
             return (
-                _tiles(n * columns, _TILE) * (steps + 3) / n if n == 1 or steps <= 8 else math.inf
+                count_tiles(n * columns, _TILE) * (steps + 3) / n
+                if n == 1 or steps <= 8
+                else math.inf
             )
 
         abreast = min(

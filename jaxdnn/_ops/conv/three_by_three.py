@@ -5,7 +5,7 @@ from typing import Any
 from jaxdnn._core import library
 from jaxdnn._core.call import Arrays
 from jaxdnn._ops.activation import Activation
-from jaxdnn._ops.conv.products import VECTOR
+from jaxdnn._ops.conv.products import VECTOR, count_tiles
 from jaxdnn._ops.conv.spec import ConvSpec
 
 _PANEL = 64
@@ -27,20 +27,19 @@ def fits(spec: ConvSpec, a: Arrays, dtype: Any) -> bool:
 
 def beats_cudnn(result: str, spec: ConvSpec, batch: int) -> bool:
     """Whether enough of the tensor cores' time is used. At 64 channels, cuDNN sets a lower bar."""
-    parts = lambda size, part: -(-size // part)
     height, width, channels = spec.core_shape("x" if result == "x" else "y")
-    panels = parts(spec.inputs, _PANEL) * parts(spec.outputs, _PANEL)
+    panels = count_tiles(spec.inputs, _PANEL) * count_tiles(spec.outputs, _PANEL)
     if result == "w":
         channels, blocks, tiles_at_once = min(spec.inputs, spec.outputs), panels, 1
-        tile_height = 2 * parts(height, 2 * parts(height, 16))
+        tile_height = 2 * count_tiles(height, 2 * count_tiles(height, 16))
     else:
-        blocks, tiles_at_once = parts(channels, _PANEL), 2
-        tile_height = 28 if parts(height, 28) == parts(height, 32) else 32
+        blocks, tiles_at_once = count_tiles(channels, _PANEL), 2
+        tile_height = 28 if count_tiles(height, 28) == count_tiles(height, 32) else 32
     multiprocessors = library.hopper_multiprocessors()
     if blocks > multiprocessors or batch * height * width * panels < _LEAST_WORK:
         return False
-    tiles = batch * parts(height, tile_height) * parts(width, _TILE_WIDTH)
-    rounds = parts(tiles, tiles_at_once * (multiprocessors // blocks))
+    tiles = batch * count_tiles(height, tile_height) * count_tiles(width, _TILE_WIDTH)
+    rounds = count_tiles(tiles, tiles_at_once * (multiprocessors // blocks))
     of_a_block = rounds * tiles_at_once * tile_height * _TILE_WIDTH * _PANEL**2 * panels / blocks
     used = batch * height * width * spec.inputs * spec.outputs / (multiprocessors * of_a_block)
     return used > (0.75 if channels <= _PANEL else 0.9)
