@@ -8,7 +8,10 @@ export JAXDNN_CUDA ?= $(if $(GPU),ON,OFF)
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cc jaxdnn -type f -not -name '*.pyc')
 QUICK := not slow and not exhaustive
-FOLLOWS_JAX := accelerate accelerate_frameworks choice factory faults flax_layers profile sharding transforms
+FOLLOWS_JAX := accelerate choice factory faults profile sharding transforms valid_programs
+FOLLOWS_FLAX := accelerate_frameworks flax_layers state
+# Flax 0.12.12 cannot import NNX on JAX 0.12.2. Lift this once a release of it can.
+NEWEST_FOR_FLAX := <0.12.2
 NEWEST := build/newest
 NEWER_PYTHON ?= $(lastword python3.12 $(wildcard $(shell pyenv root 2>/dev/null)/versions/3.12.*/bin/python))
 
@@ -48,7 +51,9 @@ test-newest: sdist
 	grep -q "building the CPU module alone" $(NEWEST)/log
 	! grep -i "collecting nvidia" $(NEWEST)/log
 	$(NEWEST)/bin/python examples/train_digits.py
-	$(NEWEST)/bin/pytest -q -n auto -m "$(QUICK)" -k "not keras" $(FOLLOWS_JAX:%=tests/test_%.py)
+	$(NEWEST)/bin/pytest -q -n auto -m "$(QUICK)" $(FOLLOWS_JAX:%=tests/test_%.py)
+	$(NEWEST)/bin/pip install -q "jax$(NEWEST_FOR_FLAX)" "jaxlib$(NEWEST_FOR_FLAX)"
+	$(NEWEST)/bin/pytest -q -n auto -m "$(QUICK)" -k "not keras" $(FOLLOWS_FLAX:%=tests/test_%.py)
 
 lint: $(VENV)/.has-dev
 	$(BIN)/ruff check
