@@ -117,7 +117,5 @@ nanobind_add_module(_cuda NOMINSIZE NB_SUPPRESS_WARNINGS ${cuda_sources})
 target_include_directories(_cuda SYSTEM PRIVATE
   "${CUDNN_INCLUDE_DIR}" ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>)
-target_compile_definitions(_cuda PRIVATE
-  "JAXDNN_BUILT_FOR_HOPPER=$<IN_LIST:90a-real,${JAXDNN_CUDA_ARCHITECTURES}>")
 target_link_libraries(_cuda PRIVATE common ${CMAKE_DL_LIBS})
 install(TARGETS _cuda LIBRARY DESTINATION jaxdnn)

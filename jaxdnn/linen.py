@@ -3,14 +3,14 @@
 Constructors, variables and numbers are Flax's, so a checkpoint of its layers loads unchanged.
 """
 
-import dataclasses as _dataclasses
+import inspect as _inspect
 from typing import Any as _Any
 
 import flax.linen as _nn
 from jax import Array as _Array
 
-from jaxdnn._accelerate.entry import rewritten as _rewritten
 from jaxdnn._accelerate.layers import finish as _finish
+from jaxdnn._accelerate.tracing import rewritten as _rewritten
 
 __all__ = ["BatchNorm", "Conv", "ConvTranspose", "GroupNorm"]
 
@@ -18,22 +18,13 @@ __all__ = ["BatchNorm", "Conv", "ConvTranspose", "GroupNorm"]
 def _call(
     layer: _Any, base: _Any, residual: _Any, activation: _Any, *args: _Any, **kwargs: _Any
 ) -> _Array:
+    # Flax has wrapped our `__call__` already. Its own wrapper would run the interceptors again.
+    method = _inspect.unwrap(base.__call__)
+    run = lambda: _finish(layer, method(layer, *args, **kwargs), residual, activation)
     makes_variables = layer.is_initializing() or layer.is_mutable_collection("params")
     if makes_variables or getattr(layer, "conv_general_dilated_cls", None):
-        return _finish(layer, base.__call__(layer, *args, **kwargs), residual, activation)
-    # A bound module cannot change its variables inside a trace, so a detached twin runs there.
-    fields = (f.name for f in _dataclasses.fields(base) if f.name not in ("parent", "name"))
-    twin = base(**{name: getattr(layer, name) for name in fields}, parent=None)
-    mutable = ["batch_stats"] * layer.is_mutable_collection("batch_stats")
-
-    def run() -> _Any:
-        y, changed = twin.apply(layer.variables, *args, **kwargs, mutable=mutable)
-        return _finish(layer, y, residual, activation), changed
-
-    y, changed = _rewritten(run)
-    for name, value in changed.get("batch_stats", {}).items():
-        layer.put_variable("batch_stats", name, value)
-    return y
+        return run()
+    return _rewritten(run, state=lambda: [layer.variables])
 
 
 class Conv(_nn.Conv):

@@ -8,17 +8,21 @@ from typing import Any as _Any
 from flax import nnx as _nnx
 from jax import Array as _Array
 
-from jaxdnn._accelerate.entry import accelerate as _accelerate
+from jaxdnn._accelerate import nnx_objects as _nnx_objects
 from jaxdnn._accelerate.layers import finish as _finish
+from jaxdnn._accelerate.tracing import rewritten as _rewritten
 
 __all__ = ["BatchNorm", "Conv", "ConvTranspose", "GroupNorm"]
 
 
-@_accelerate
 def _call(
     layer: _Any, base: _Any, residual: _Any, activation: _Any, *args: _Any, **kwargs: _Any
 ) -> _Array:
-    return _finish(layer, base.__call__(layer, *args, **kwargs), residual, activation)
+    def run(layer: _Any, activation: _Any, *args: _Any, **kwargs: _Any) -> _Array:
+        return _finish(layer, base.__call__(layer, *args, **kwargs), residual, activation)
+
+    trace = lambda thunk: _rewritten(thunk, state=tuple)
+    return _nnx_objects.call(trace, run, (layer, activation, *args), kwargs)
 
 
 class Conv(_nnx.Conv):

@@ -24,6 +24,7 @@ def recognised(fn, *args):
         return "+".join([row.op, *(f for f in row.fused if f != "bias" or "norm" not in row.op)])
 
     rows = jaxdnn.explain(fn, *args).rows
+    assert not [row for row in rows if "a rule failed" in row.reason]
     return Counter(name(row) for row in rows if not row.reason.startswith("left"))
 
 

@@ -18,6 +18,12 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_default_matmul_precision", "highest")
 
 
+@pytest.fixture
+def as_users_write():
+    with jax.numpy_rank_promotion("allow"):
+        yield
+
+
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--every-sample", action="store_true", help="of PyTorch's, not a seeded few")

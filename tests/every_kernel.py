@@ -27,7 +27,9 @@ def _small(x, w, var, residual, implementation):
     def layer(x, w, var, residual):
         z = jaxdnn.conv(x, w.astype(x.dtype), padding=1)
         var = jnp.abs(var)[None, None, None]
-        return jax.nn.relu(((z - var) * jax.lax.rsqrt(var + 1)).astype(x.dtype) + residual)
+        return jax.nn.relu(
+            ((z.astype(var.dtype) - var) * jax.lax.rsqrt(var + 1)).astype(x.dtype) + residual
+        )
 
     with jaxdnn.config(implementation=implementation):
         return jaxdnn.accelerate(layer)(x, w, var, residual)
@@ -84,6 +86,8 @@ def calls(implementation, dtype="float32", channels=32):
             "max_unpool": (_unpool, x),
             "resize": (partial(jaxdnn.resize, size=(12, 5)), x),
             "cross-entropy": (_cross_entropy, x.reshape(-1, c)),
+            "ragged softmax": (jaxdnn.softmax, x.reshape(4, -1)),
+            "ragged cross-entropy": (_cross_entropy, x.reshape(4, -1)),
             "prelu": (jaxdnn.prelu, x, row),
             "affine": (tensor.affine, x, row, row),
             "l2_normalize": (partial(tensor.l2_normalize, axis=1), x),

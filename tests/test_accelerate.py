@@ -21,10 +21,7 @@ C = np.linspace(0.5, 2, 16, dtype="float32")
 NUMBERS = ("NHWC", "HWIO", "NHWC")
 
 
-@pytest.fixture(autouse=True)
-def as_users_write():
-    with jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("as_users_write")
 
 
 def conv(x, w=W, stride=1, padding="SAME", **options):

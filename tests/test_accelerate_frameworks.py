@@ -23,10 +23,7 @@ X = normal(4, 6, 6, 8) * 2 + 1
 BLOCK = {"conv": 1, "batch_norm+residual+relu": 1}
 
 
-@pytest.fixture(autouse=True)
-def as_users_write():
-    with jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("as_users_write")
 
 
 def linen(body, x=X):

@@ -42,10 +42,7 @@ LAYERS = [
 each_layer = cases("name, options, native", LAYERS)
 
 
-@pytest.fixture(autouse=True)
-def as_users_write():
-    with jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("as_users_write")
 
 
 def tolerance(options):

@@ -109,6 +109,20 @@ def test_inputs_that_nearly_cancel():
     assert (ours <= 2 * plain)[y_dx_and_dw].all() and ours.max() < 8e-3, (ours, plain)
 
 
+@pytest.mark.gpu
+@cases("narrow", [64, 200])
+def test_no_entry_of_the_weight_gradient_is_far_off(narrow):
+    """A shift that x is not near rounds most rows one way, and many rows add that bias up."""
+    x = np.maximum(normal(31, 57, 55, narrow) + normal(narrow) / 2, 0).astype(jnp.bfloat16)
+    w = normal(1, 1, narrow, 3 * narrow, dtype="bfloat16", scale=narrow**-0.5)
+    dy = (normal(31, 57, 55, 3 * narrow, seed=1) + 0.5).astype(jnp.bfloat16)
+    f = lambda x, w: layer(x, w, 1.0, 0.0, activation=None)[0]
+    fast = jaxdnn.accelerate(f)
+    assert "cross_product" in targets(fast, x, w)
+    got, want = jax.jit(both_ways(fast))(dy, x, w)[1][1], in_float64(both_ways(f), dy, x, w)[1][1]
+    np.testing.assert_allclose(np.float64(got), want, rtol=2**-7, atol=0.01 * want.std())
+
+
 def test_a_constant_input_gives_the_bias():
     x, w, scale, bias, _ = arrays()
     y, _, var = jaxdnn.accelerate(layer)(jnp.full_like(x, 3), w, scale, bias, activation=None)

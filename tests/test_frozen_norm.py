@@ -11,13 +11,10 @@ from jax import lax
 
 import jaxdnn
 from accelerated import jitter, recognised
+from jaxdnn._core import library
 from support import TOLERANCES, assert_close, cases, errors, in_float64, normal, strictly, targets
 
-
-@pytest.fixture(autouse=True)
-def as_users_write():
-    with jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("as_users_write")
 
 
 NORMS = {
@@ -84,6 +81,37 @@ def test_small_layers_in_one_kernel(dtype, stored, x_shape, window, outputs, geo
     args = normal(*shape, dtype=dtype, seed=9), x, w.astype(stored), *vectors
     assert targets(jaxdnn.accelerate(f), *args) == {"conv_small"}
     assert_close(jax.jit(jaxdnn.accelerate(f))(*args), in_float64(f, *args), TOLERANCES[dtype])
+
+
+@pytest.mark.gpu
+@cases("dtype", ["bfloat16", "float16"])
+@cases(
+    "target, x_shape, window, geometry",
+    [
+        ("cudnn_conv", (16, 56, 56, 64), (1, 3), {}),
+        ("cudnn_conv", (16, 56, 56, 3), (7, 7), dict(window_strides=(2, 2))),
+        ("conv3x3", (33, 56, 56, 64), (3, 3), {}),
+        ("tall_product", (33, 56, 56, 128), (1, 1), {}),
+        ("depthwise", (4, 19, 21, 64), (3, 3), dict(feature_group_count=64)),
+        ("depthwise", (4, 19, 21, 64), (2, 4), dict(feature_group_count=64)),
+    ],
+    ids=str,
+)
+def test_each_kernel_scales_its_sums_and_not_its_weight(dtype, target, x_shape, window, geometry):
+    """The filters cancel x's offset, which they would no longer do if they were rounded again."""
+    if target == "conv3x3" and not library.hopper_multiprocessors():
+        pytest.skip("it needs a Hopper")
+    x, _, *vectors = arrays(x_shape, window, 64, dtype)
+    w = np.round(normal(*window, x_shape[-1] // geometry.get("feature_group_count", 1), 64)) / 8
+    w[0, 0, 0] -= w.sum((0, 1, 2))
+    f = partial(layer, activation=jax.nn.relu, padding="VALID", **geometry)
+    if target == "tall_product":
+        f = partial(f, residual=normal(*x_shape[:3], 64, dtype=dtype))
+    if target == "conv3x3":
+        x = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
+    args = (x + 20).astype(x.dtype), w, *vectors
+    assert targets(jaxdnn.accelerate(f), *args) == {target}
+    assert_close(jax.jit(jaxdnn.accelerate(f))(*args), in_float64(f, *args), TOLERANCES[dtype] / 2)
 
 
 def test_a_large_layer_is_folded_for_cudnn():

@@ -1,9 +1,12 @@
+import itertools
+
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxdnn
 from reference import F, check, torch
-from support import DTYPES, TOLERANCES, assert_close, cases, each_implementation, normal
+from support import DTYPES, TOLERANCES, assert_close, cases, each_implementation, normal, targets
 
 each = each_implementation("softmax")
 each_but_cudnn = each_implementation("softmax", without=["cudnn"])
@@ -31,6 +34,37 @@ def test_types(implementation, name, dtype):
 @cases("width", [2, 8, 37, 256, 4104, 9001, 40_000, 1_100_000])
 def test_widths(implementation, name, width):
     check_softmax(implementation, name, (3 if width > 5000 else 70, width))
+
+
+@cases(
+    "dtype, width",
+    [*itertools.product(DTYPES, [129, 1023, 20_011, 50_257]), ("bfloat16", 140_001)],
+)
+def test_ragged_rows_keep_to_themselves(dtype, width):
+    """Their first and last vectors reach into their neighbours, here into every possible lane."""
+    x, shown = normal(9, width, dtype=dtype), normal(9, width, seed=1) > -1
+    labels = np.arange(9) * (width - 1) // 8
+    spoilt = lambda x: jnp.where(np.arange(9)[:, None] % 2, jnp.nan, x)
+    for rows, change in ((slice(None), lambda x: x), (slice(None, None, 2), spoilt)):
+        check(
+            lambda x, r=rows, f=change: jaxdnn.softmax(f(x))[r],
+            lambda x, r=rows: x[r].softmax(-1),
+            x,
+            slack=2,
+        )
+    check(
+        lambda x: jaxdnn.softmax(x, where=shown),
+        lambda x: x.masked_fill(~torch.tensor(shown), -np.inf).softmax(-1),
+        x,
+        slack=2,
+    )
+    check(
+        lambda x: jaxdnn.softmax_cross_entropy(x, labels, label_smoothing=0.25),
+        lambda x: F.cross_entropy(x, torch.tensor(labels), label_smoothing=0.25, reduction="none"),
+        x,
+    )
+    with jax.enable_x64(dtype == "float64"):
+        assert targets(jaxdnn.softmax, x, platform="cuda") == {"softmax"}
 
 
 @each

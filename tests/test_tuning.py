@@ -3,6 +3,7 @@
 import hashlib
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import jax
 import numpy as np
@@ -40,6 +41,58 @@ def test_results_persist_and_damage_costs_only_a_retune(tmp_path):
     files[0].write_text(f"{header}\n{key}\n7 3 999 123456\n")
     files[1].write_bytes(b"\xff\x00 not ours")
     assert in_a_fresh_process(tmp_path)[0] == 2
+
+
+def test_an_entry_without_a_time_is_still_used(tmp_path):
+    """The first release wrote only the plan's four numbers."""
+    in_a_fresh_process(tmp_path)
+    for file in (tmp_path / "tuning-1").iterdir():
+        header, key, numbers = file.read_text().splitlines()
+        file.write_text(f"{header}\n{key}\n{' '.join(numbers.split()[:4])}\n")
+    assert in_a_fresh_process(tmp_path)[0] == 0
+
+
+def tuning_log(code, **env):
+    code = f"import time, jax, jax.numpy as jnp, jaxdnn, support\n{code}"
+    done = python("-c", code, env=dict(env, JAXDNN_LOG_TUNING="1"))
+    return [line for line in done.stderr.splitlines() if "jaxdnn: tuned" in line], done.stdout
+
+
+def test_winners_are_checked_and_faulty_engines_are_skipped(tmp_path):
+    code = """
+x, w = jnp.ones((2, 16, 16, 16, 32), "bfloat16"), jnp.ones((3, 3, 3, 32, 32), "bfloat16")
+jax.block_until_ready(jax.jit(support.with_gradients(jaxdnn.conv))(x, w))
+"""
+    lines, _ = tuning_log(code, JAXDNN_CACHE_DIR=str(tmp_path))
+    assert len(lines) >= 3 and all("agrees with" in line for line in lines)
+    assert not any("/e23=" in line for line in lines if "tuned conv_dx" in line)
+
+
+@cases("autotune", [True, False])
+def test_a_dilated_convolution_is_not_left_to_the_slowest_engine(autotune):
+    x, w = jax.device_put((normal(32, 1024, 512), normal(5, 512, 512, scale=0.02)))
+    conv = partial(jaxdnn.conv, dilation=8, padding="same", precision="default")
+    with jaxdnn.config(autotune=autotune):
+        dilated, dense = (
+            jaxdnn.profile(with_gradients(f), x, w) for f in (conv, partial(conv, dilation=1))
+        )
+    total = lambda report: sum(row.seconds for row in report.rows)
+    assert total(dilated) < 20 * total(dense)
+
+
+@pytest.mark.exhaustive
+def test_a_batch_that_fills_the_card_starts_at_once(tmp_path):
+    code = """
+spare = jax.devices()[0].memory_stats()["bytes_limit"] - 9 * 2**30
+ballast, x = jnp.zeros(spare // 4), jnp.ones((2**11, 64, 64, 256), "bfloat16")
+f = jax.jit(lambda x: jaxdnn.conv(x, jnp.ones((2, 2, 256, 256)), padding="same"))
+jax.block_until_ready((ballast, x, f(x[:1])))
+start = time.time()
+print(float(f(x).block_until_ready()[-1, 0, 0, 0]), time.time() - start)
+"""
+    env = dict(XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION="0.95")
+    value, seconds = map(float, tuning_log(code, JAXDNN_CACHE_DIR=str(tmp_path), **env)[1].split())
+    assert value == 1024 and seconds < 5
 
 
 def test_a_cache_that_cannot_be_written(tmp_path):

@@ -85,6 +85,11 @@ const Shape& Call::Integers(std::string_view name, size_t count) const {
   return values;
 }
 
+bool Call::Flag(std::string_view name) const {
+  const auto named = [&](const Attribute& attribute) { return attribute.name == name; };
+  return std::any_of(attributes.begin(), attributes.end(), named) && Integer(name);
+}
+
 bool Call::Aligned() const {
   return std::all_of(buffers.begin(), buffers.end(), [](const Buffer& buffer) {
     return reinterpret_cast<uintptr_t>(buffer.data) % 16 == 0;

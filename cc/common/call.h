@@ -69,8 +69,6 @@ class Call {
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
   void* stream = nullptr;
-  // Device memory that lasts until the handler returns, or null. For the initialize stage only.
-  std::function<void*(int64_t bytes)> allocate;
 
   // XLA's pool, on the CPU.
   std::function<void(std::function<void()>)> schedule;
@@ -94,6 +92,7 @@ class Call {
 
   const Shape& Integers(std::string_view name, size_t count) const;
   int64_t Integer(std::string_view name) const { return Integers(name, 1)[0]; }
+  bool Flag(std::string_view name) const;  // False if the attribute is absent.
   double Real(std::string_view name) const { return Lookup(name).real; }
 
   // Whether every buffer can be accessed 16 bytes at a time.

@@ -17,7 +17,9 @@ struct ConvProblem {
   Activation activation;
   int64_t batch, inputs, outputs, feature_groups;
   void *x, *w, *y;
-  // These two go with the result, x or y. The bias has the type of a sum.
+  // The result, x or y, is activation(sum * gain + bias + residual). The gain and the bias have
+  // the type of a sum. Only a GPU's forward pass takes a gain.
+  const void* gain = nullptr;
   const void* bias = nullptr;
   const void* residual = nullptr;
 
@@ -37,6 +39,8 @@ struct ConvProblem {
     const Buffer& result = pass == ConvPass::kY ? out : in;
     Require(pass != ConvPass::kDw || !(call.Has("bias") || call.Has("residual")),
             "the weight gradient takes no bias or residual");
+    Require(pass == ConvPass::kY || !call.Has("gain"), "only the forward pass takes a gain");
+    if (call.Has("gain")) gain = call.Get("gain", Widen(in.type), {outputs}).group(group);
     if (call.Has("bias")) bias = call.Get("bias", Widen(in.type), {result.shape[4]}).group(group);
     if (call.Has("residual")) residual = call.Get("residual", in.type, result.shape).group(group);
   }

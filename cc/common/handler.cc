@@ -132,18 +132,11 @@ std::shared_ptr<ffi::Ffi> MakeHandler(Stage stage, Role role) {
         },
         {ffi::Traits::kCmdBufferCompatible});
   }
-  return Everything<ffi::ExecutionStage::kInitialize>()
-      .Ctx<Stream>()
-      .Ctx<ffi::ScratchAllocator>()
-      .To([=](Args args, Rets rets, ffi::Dictionary attributes, void* stream,
-              ffi::ScratchAllocator scratch) {
+  return Everything<ffi::ExecutionStage::kInitialize>().Ctx<Stream>().To(
+      [=](Args args, Rets rets, ffi::Dictionary attributes, void* stream) {
         if (IsPrepared(attributes, stream)) return ffi::Error::Success();
         Call call;
         call.stream = stream;
-        // XLA refuses to promise more alignment than this.
-        call.allocate = [&](int64_t bytes) {
-          return scratch.Allocate(bytes, 16).value_or(nullptr);
-        };
         return Run(stage, std::move(call), args, rets, attributes);
       });
 }

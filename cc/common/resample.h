@@ -5,6 +5,7 @@
 // kResampleRows outputs along h, which share their sums along w, so there the tables describe
 // blocks of rows: output kResampleRows * b + r is the sum of weights[b, k, r] * x[starts[b] + k]. A
 // weight of zero skips its input, which may be infinite. Every group has the same tables.
+// The sum is then multiplied by `factor`, so that a pool can add whole numbers exactly.
 //
 // With two or three axes, x and y may differ in their channels. The narrower lies in the wider from
 // `first_channel` on, and the other channels of a wider y are those of `skip`.
@@ -43,6 +44,7 @@ struct ResampleProblem {
   ResampleTable<A> d, h, w;
   int x_channels, y_channels;
   int x_first = 0, y_first = 0, channels;  // Those that are mapped.
+  A factor;
   const void* skip = nullptr;
 
   ResampleProblem(const Call& call, const Buffer& x, const Buffer& y)
@@ -51,7 +53,8 @@ struct ResampleProblem {
         w(call, "w", x.shape[3], y.shape[3], 1),
         x_channels(x.shape[4]),
         y_channels(y.shape[4]),
-        channels(Min(x_channels, y_channels)) {
+        channels(Min(x_channels, y_channels)),
+        factor(call.Real("factor")) {
     const int64_t first = call.Integer("first_channel"), widest = Max(x.shape[4], y.shape[4]);
     Require(x.shape[0] == y.shape[0] && widest < kLongestAxis / 4 && first >= 0 &&
                 first + channels <= widest,

@@ -16,14 +16,14 @@ struct Term {
 };
 
 template <typename A>
-JAXDNN_INLINE void Combine(const Term<A>* terms, int count, int64_t length, A* result) {
+JAXDNN_INLINE void Combine(const Term<A>* terms, int count, int64_t length, A factor, A* result) {
   auto block = [&](int64_t at, auto vectors, auto lanes) JAXDNN_LAMBDA {
     Vector<A> sums[vectors] = {};
     for (int k = 0; k < count; ++k) {
       for (int v = 0; v < vectors; ++v)
         sums[v] += terms[k].weight * Load(terms[k].values + at + v * kLanes<A>, lanes);
     }
-    for (int v = 0; v < vectors; ++v) Store(result + at + v * kLanes<A>, sums[v], lanes);
+    for (int v = 0; v < vectors; ++v) Store(result + at + v * kLanes<A>, sums[v] * factor, lanes);
   };
   // A last whole vector that overlaps the one before it is faster than a part of one.
   const int64_t rest = length > kLanes<A> ? length % kLanes<A> : 0;
@@ -41,7 +41,7 @@ void MapRow(const ResampleProblem<A>& p, const A* line, const A* skip, Term<A>* 
       if (weight != 0)
         terms[count++] = {line + int64_t{p.w.Start(o) + k} * p.x_channels + p.x_first, weight};
     }
-    Combine(terms, count, p.channels, y + p.y_first);
+    Combine(terms, count, p.channels, p.factor, y + p.y_first);
     if (!skip) continue;
     std::copy_n(skip + o * rest, p.y_first, y);
     std::copy_n(skip + o * rest + p.y_first, rest - p.y_first, y + p.y_first + p.channels);
@@ -76,7 +76,8 @@ void Run(const Call& call, const Buffer& x, const Buffer& y) {
             }
           }
           A* result = static_cast<A*>(y.data) + row * out_pitch;
-          Combine(terms.data(), count, in_pitch, along_w ? line.data() : result);
+          Combine(terms.data(), count, in_pitch, along_w ? A(1) : p.factor,
+                  along_w ? line.data() : result);
           const A* skip =
               p.skip ? static_cast<const A*>(p.skip) + row * p.w.out * (p.y_channels - p.channels)
                      : nullptr;

@@ -1,5 +1,5 @@
-// y = activation(x + bias + residual), or PReLU where there is a `slope`, and their gradients.
-// Arrays are (rows, channels). A result may share its memory with an operand.
+// y = activation(x * gain + bias + residual), or PReLU where there is a `slope`, and their
+// gradients. Arrays are (rows, channels). A result may share its memory with an operand.
 
 #include "common/activation.h"
 #include "cuda/column.cuh"
@@ -16,7 +16,7 @@ template <typename T>
 struct Forward {
   Activation activation;
   const T *x, *residual;
-  const Wide<T>*bias, *slope;
+  const Wide<T>*gain, *bias, *slope;
   T* y;
   int64_t size;  // Of one group.
   Divisor channels;
@@ -36,13 +36,17 @@ __global__ void __launch_bounds__(kThreads) ActivateKernel(const __grid_constant
     xs[k] = *Packs<V>(p.x + base + offset(k));
     if (p.residual) residuals[k] = *Packs<V>(p.residual + base + offset(k));
   });
-  const int first_channel = p.bias || p.slope ? start % p.channels.value : 0;
+  const int first_channel = p.gain || p.bias || p.slope ? start % p.channels.value : 0;
   Each<kUnroll>([&](int k) {
     if (start + offset(k) >= p.size) return;
     A z[V], term[V];
     xs[k].To(z);
     int row = first_channel + offset(k);
     const int64_t channel = int64_t{group} * p.channels.value + p.channels.Peel(row);
+    if (p.gain) {
+      Load(p.gain + channel, term);
+      Each<V>([&](int i) { z[i] *= term[i]; });
+    }
     if (p.bias) Load(p.bias + channel, term), Each<V>([&](int i) { z[i] += term[i]; });
     if (p.residual) residuals[k].To(term), Each<V>([&](int i) { z[i] += term[i]; });
     if (p.slope) {
@@ -119,7 +123,7 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
 
 void LaunchForward(const Call& call, const Buffer& x) {
   const int64_t channels = x.shape.back();
-  const bool per_channel = call.Has("bias") || call.Has("slope");
+  const bool per_channel = call.Has("gain") || call.Has("bias") || call.Has("slope");
   Require(!per_channel || channels < 1 << 30, "there are too many channels");
   DispatchVector(call, x.type, per_channel ? channels : x.size(), [&](auto vector) {
     using T = typename decltype(vector)::Type;
@@ -128,6 +132,7 @@ void LaunchForward(const Call& call, const Buffer& x) {
     const Forward<T> p = {Activation(call),
                           static_cast<const T*>(x.data),
                           call.Optional<T>("residual", x.type, x.shape),
+                          call.Optional<Wide<T>>("gain", Widen(x.type), {channels}),
                           call.Optional<Wide<T>>("bias", Widen(x.type), {channels}),
                           call.Optional<Wide<T>>("slope", Widen(x.type), {channels}),
                           call.Data<T>("y", x.type, x.shape),

@@ -15,6 +15,7 @@ constexpr int kThreads = 128;
 template <typename T>
 __device__ void Finish(const ConvProblem& p, Wide<T> sum, int channel, int64_t at, void* result) {
   Wide<T> z[1] = {sum};
+  if (p.gain) z[0] *= static_cast<const Wide<T>*>(p.gain)[channel];
   if (p.bias) z[0] += static_cast<const Wide<T>*>(p.bias)[channel];
   if (p.residual) z[0] += Wide<T>(static_cast<const T*>(p.residual)[at]);
   p.activation.Apply(z);

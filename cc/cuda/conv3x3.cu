@@ -18,7 +18,7 @@ struct Problem {
   Tiling tiling;
   int panels, channels;  // Of the source, and of the result.
   int2 low;
-  const float* bias;
+  const float *gain, *bias;
   bool relu;
 };
 
@@ -80,6 +80,7 @@ __device__ __forceinline__ void LoadTaps(const Problem& p) {
 // The sums go out, transposed, through the memory that held their tile.
 template <typename T, int kHeight>
 __device__ __forceinline__ void StoreTile(const Problem& p, const float (&sums)[4 * kHeight],
+                                          const float (&gain)[2], const float (&bias)[2],
                                           uint32_t room, int tile, int warp) {
   const int lane = threadIdx.x % 32;
   const uint32_t first = room + Swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
@@ -87,7 +88,8 @@ __device__ __forceinline__ void StoreTile(const Problem& p, const float (&sums)[
   Each<kHeight / 2>([&](int rows) {
     uint32_t words[4];
     Each<4>([&](int i) {
-      const float values[] = {sums[8 * rows + 2 * i], sums[8 * rows + 2 * i + 1]};
+      const float values[] = {fma(sums[8 * rows + 2 * i], gain[i % 2], bias[i % 2]),
+                              fma(sums[8 * rows + 2 * i + 1], gain[i % 2], bias[i % 2])};
       const auto pair = BitCast<Pair<T>>(Pack<T, 2>::From(values));
       words[i] = BitCast<uint32_t>(p.relu ? __hmax2_nan(pair, BitCast<Pair<T>>(0)) : pair);
     });
@@ -102,9 +104,10 @@ __device__ __forceinline__ void StoreTile(const Problem& p, const float (&sums)[
 template <typename T, int kHeight, bool kForward>
 __device__ __forceinline__ void Consume(const Problem& p, int warp) {
   const int group = warp / 4;
-  float bias[2];
+  float gain[2], bias[2];
   Each<2>([&](int i) {
     const int channel = blockIdx.x * kPanelColumns + warp % 4 * 16 + 8 * i + threadIdx.x % 32 / 4;
+    gain[i] = kForward && p.gain && channel < p.channels ? p.gain[channel] : 1;
     bias[i] = p.bias && channel < p.channels ? p.bias[channel] : 0;
   });
 
@@ -114,7 +117,7 @@ __device__ __forceinline__ void Consume(const Problem& p, int warp) {
   if (group == 1) SyncWarps(1, kWarps);
   ForEachPair(p, [&](int tile) {
     Sums<kTileWidth * kHeight> sums;
-    Each<4 * kHeight>([&](int i) { sums.values[i] = bias[i / 2 % 2]; });
+    Each<4 * kHeight>([&](int i) { sums.values[i] = 0; });
     int slot;
 #pragma unroll 1
     for (int panel = 0; panel < p.panels; ++panel) {
@@ -140,7 +143,8 @@ __device__ __forceinline__ void Consume(const Problem& p, int warp) {
       Ring::Free(previous);
       if (panel + 1 < p.panels) Ring::Free(slot);
     }
-    StoreTile<T, kHeight>(p, sums.values, TileAt<kHeight>(slot, group), tile + group, warp);
+    StoreTile<T, kHeight>(p, sums.values, gain, bias, TileAt<kHeight>(slot, group), tile + group,
+                          warp);
     leaving = slot;
   });
   AwaitStores();
@@ -172,6 +176,7 @@ void Run(const Call& call, const ConvProblem& c) {
                      static_cast<int>(CeilDiv(source[4], kPanelColumns)),
                      static_cast<int>(result[4]),
                      {low(c.window.w), low(c.window.h)},
+                     static_cast<const float*>(c.gain),
                      static_cast<const float*>(c.bias),
                      c.activation.kind == Activation::kRelu};
   const int parts = CeilDiv(p.channels, kPanelColumns);

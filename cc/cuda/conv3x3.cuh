@@ -51,7 +51,7 @@ void ForEach3x3(const Call& call, ConvPass pass, F f) {
             "it takes aligned buffers, with rows of a multiple of 16 bytes");
     Require(call.Get("x").size() > 0 && call.Get("y").size() > 0 && p.inputs * p.outputs < 1 << 26,
             "an array is empty, or w is too large");
-    Require(RunsHopperProducts(), "it needs a Hopper card, and a build for it");
+    Require(CurrentDevice().features.wgmma, "it needs a Hopper card, and a build for it");
     DispatchFloat(call.Get("x").type, [&](auto tag) {
       if constexpr (sizeof(typename decltype(tag)::Type) != 2) {
         Fail("it takes bfloat16 or float16");

@@ -191,7 +191,8 @@ void Run(const Call& call, int64_t group) {
   // A sum is shared out further for as long as all warps are resident together.
   const Device& device = CurrentDevice();
   const int down = CeilDiv(p.positions, kSide), across = CeilDiv(p.outputs, kSide);
-  const int most = Min(CeilDiv(p.vectors, 4), kWarps * (device.major >= 9 ? kMostBlocks : 1));
+  const int most =
+      Min(CeilDiv(p.vectors, 4), kWarps * Min(device.features.cluster_blocks, kMostBlocks));
   const int resident = 2 * kWarps * device.multiprocessors;
   int shares = kWarps / kMostTiles;
   while (2 * shares <= most && int64_t{2} * shares * down * across <= resident) {

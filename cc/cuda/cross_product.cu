@@ -175,7 +175,7 @@ void CrossProduct(const Call& call) {
     const int64_t room = call.workspace_bytes / product.bytes();
     Require(room > 0, "the workspace is too small");
     dim3 blocks(CeilDiv(p.x.columns, kCrossTileSide), CeilDiv(p.z.columns, kCrossTileSide));
-    const bool on_hopper = RunsHopperProducts() && p.rows > 0 && p.rows < 1 << 30;
+    const bool on_hopper = CurrentDevice().features.wgmma && p.rows > 0 && p.rows < 1 << 30;
     const int64_t resident =
         (on_hopper ? 1 : 2) * CurrentDevice().multiprocessors / (blocks.x * blocks.y);
     blocks.z = Clamp<int64_t>(Min(resident, p.rows / (8 * kStepRows)), 1, room);

@@ -131,6 +131,11 @@ __global__ void __launch_bounds__(kDepthwiseThreads,
 
   const int64_t row_start =
       ((n * depth.results() + point[3]) * height.results() + point[1]) * results * channels + c;
+  if (p.gain) {
+    A gain[kQuad];
+    Load(static_cast<const A*>(p.gain) + c, gain);
+    Each<L::kResults>([&](int j) { Each<kQuad>([&](int i) { sums[j][i] *= gain[i]; }); });
+  }
   if (p.bias) {
     A bias[kQuad];
     Load(static_cast<const A*>(p.bias) + c, bias);

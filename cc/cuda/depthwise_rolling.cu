@@ -200,6 +200,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor<kSide>)
   const T* weight = static_cast<const T*>(p.w) + place.channel +
                     (transposed ? (kSide * kSide - 1) * rolls.channels : 0);
   Each<kSide * kSide>([&](int k) { Load(weight + int64_t{tap_step} * k, weights[k]); });
+  if (p.gain) {  // The weights are in float32 by now, so scaling them loses nothing.
+    float gain[V];
+    Load(static_cast<const float*>(p.gain) + place.channel, gain);
+    Each<kSide * kSide * V>([&](int i) { weights[i / V][i % V] *= gain[i % V]; });
+  }
 #ifdef __CUDA_ARCH__
   // Or the compiler keeps them packed, and converts them again for each row.
   Each<(kBare ? kSide * kSide * V : 0)>([&](int i) {

@@ -51,7 +51,7 @@ __device__ __forceinline__ void PrefetchToL2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Clusters need Hopper, and are never launched on older cards. A block may write to another's
+// Code for cards before Hopper is never launched in clusters. A block may write to another's
 // shared memory once that has started: all call MarkStarted, and later AwaitStarted.
 __device__ __forceinline__ void MarkStarted() {
 #if __CUDA_ARCH__ >= 900
@@ -68,6 +68,23 @@ __device__ __forceinline__ void AwaitStarted() {
 __device__ __forceinline__ void SyncCluster() {
 #if __CUDA_ARCH__ >= 900
   cooperative_groups::this_cluster().sync();
+#endif
+}
+
+// Along x. Without clusters, each block is one.
+__device__ __forceinline__ unsigned ClusterIndex() {
+#if __CUDA_ARCH__ >= 900
+  return __clusterIdx().x;
+#else
+  return blockIdx.x;
+#endif
+}
+
+__device__ __forceinline__ int RankInCluster() {
+#if __CUDA_ARCH__ >= 900
+  return __clusterRelativeBlockRank();
+#else
+  return 0;
 #endif
 }
 

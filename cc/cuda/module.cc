@@ -1,6 +1,8 @@
 #include "common/module.h"
 
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -50,10 +52,11 @@ std::string Failure(int device, F attempt) {
   }
 }
 
-// Why cuDNN cannot run a call on this device, or "" if it can.
-std::string Refusal(int device, const std::string& target,
-                    const std::vector<std::tuple<std::string, std::string, Shape>>& buffers,
-                    const std::vector<std::tuple<std::string, Shape, double>>& attributes) {
+using BufferTypes = std::vector<std::tuple<std::string, std::string, Shape>>;
+using Attributes = std::vector<std::tuple<std::string, Shape, double>>;
+
+// A call without data, as it is known at lowering. It refers to the names that it is given.
+Call Outline(const BufferTypes& buffers, const Attributes& attributes) {
   Call call;
   for (const auto& [name, type, shape] : buffers) {
     call.buffers.push_back({name, ParseDType(type), shape, nullptr});
@@ -61,9 +64,44 @@ std::string Refusal(int device, const std::string& target,
   for (const auto& [name, integers, real] : attributes) {
     call.attributes.push_back({name, integers, real});
   }
+  return call;
+}
+
+// Why cuDNN cannot run a call on this device, or "" if it can.
+std::string Refusal(int device, const std::string& target, const BufferTypes& buffers,
+                    const Attributes& attributes) {
+  const Call call = Outline(buffers, attributes);
   return Failure(device, [&] {
-    graph_ops.count(target) ? cudnn::Probe(*graph_ops.at(target), call) : cudnn::MakeHandle(call);
+    if (!graph_ops.count(target)) return cudnn::MakeHandle(call);
+    cudnn::Probe(*graph_ops.at(target), call, 1);
   });
+}
+
+Shape Workspaces(int device, const std::string& target, const BufferTypes& buffers,
+                 const Attributes& attributes, size_t count) {
+  const cuda::DeviceScope scope(device);
+  return cudnn::Probe(*graph_ops.at(target), Outline(buffers, attributes), count);
+}
+
+// The microseconds and the workspace of the plan that cudnn::Try finds.
+std::optional<std::pair<float, int64_t>> Trial(int device, const std::string& target,
+                                               const BufferTypes& buffers,
+                                               const Attributes& attributes, float enough,
+                                               float rival) {
+  const cuda::DeviceScope scope(device);
+  const auto tuning =
+      cudnn::Try(*graph_ops.at(target), Outline(buffers, attributes), {enough, rival});
+  if (!tuning) return std::nullopt;
+  return std::pair(tuning->microseconds, tuning->workspace_bytes);
+}
+
+std::map<std::string, int> Hardware(int device) {
+  const cuda::DeviceScope scope(device);
+  return {{"capability", cuda::ComputeCapability()},
+          {"multiprocessors", cuda::CurrentDevice().multiprocessors},
+          {"kilohertz", cuda::AttributeOfCurrentDevice(cudaDevAttrClockRate)},
+          {"memory_kilohertz", cuda::AttributeOfCurrentDevice(cudaDevAttrMemoryClockRate)},
+          {"memory_bits", cuda::AttributeOfCurrentDevice(cudaDevAttrGlobalMemoryBusWidth)}};
 }
 
 int64_t Memory(int device) {
@@ -149,10 +187,13 @@ NB_MODULE(_cuda, module) {
   AddLegacy<cudnn::SoftmaxGrad>(targets, "jaxdnn_cudnn_softmax_grad");
 
   module.def("memory", Memory).def("reaches", Reaches).def("versions", Versions);
-  module.def("refusal", [](int device) { return Failure(device, cuda::RequireLoadableCode); });
+  module.def("refusal", [](int device) { return Failure(device, cuda::LoadedFeatures); });
   module.def("hopper_multiprocessors", [](int device) {
     const cuda::DeviceScope scope(device);
-    return cuda::RunsHopperProducts() ? cuda::CurrentDevice().multiprocessors : 0;
+    return cuda::CurrentDevice().features.wgmma ? cuda::CurrentDevice().multiprocessors : 0;
   });
+  module.def("hardware", Hardware);
   module.def("cudnn_refusal", Refusal, nb::call_guard<nb::gil_scoped_release>());
+  module.def("cudnn_workspaces", Workspaces, nb::call_guard<nb::gil_scoped_release>());
+  module.def("cudnn_trial", Trial, nb::call_guard<nb::gil_scoped_release>());
 }

@@ -125,7 +125,10 @@ __global__ void __launch_bounds__(kThreads)
       if (block * kRows + r < p.h.out) f(r);
     });
   };
-  each_row([&](int r) { Store(pixel + r * out_pitch + p.y_first + c, sums[r]); });
+  each_row([&](int r) {
+    Each<V>([&](int i) { sums[r][i] *= p.factor; });
+    Store(pixel + r * out_pitch + p.y_first + c, sums[r]);
+  });
   if (kAxes == 1) return;
   const int width = p.y_channels - p.channels;
 #pragma unroll 1

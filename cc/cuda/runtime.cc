@@ -42,15 +42,26 @@ const Device& CurrentDevice() {
   if (auto found = devices.find(ordinal); found != devices.end()) return found->second;
   cudaDeviceProp properties;
   JAXDNN_CUDA(cudaGetDeviceProperties, &properties, ordinal);
+  const RelaxedCapture relaxed;
+  const Features loaded = LoadedFeatures();
   return devices[ordinal] = {ordinal,
                              properties.name,
-                             std::getenv("JAXDNN_GENERAL_KERNELS") ? 8 : properties.major,
+                             std::getenv("JAXDNN_GENERAL_KERNELS") ? Features() : loaded,
                              properties.multiProcessorCount,
                              static_cast<int>(properties.sharedMemPerBlockOptin),
                              properties.l2CacheSize};
 }
 
-bool RunsHopperProducts() { return JAXDNN_BUILT_FOR_HOPPER && CurrentDevice().major == 9; }
+int AttributeOfCurrentDevice(cudaDeviceAttr attribute) {
+  int value;
+  JAXDNN_CUDA(cudaDeviceGetAttribute, &value, attribute, CurrentDevice().ordinal);
+  return value;
+}
+
+int ComputeCapability() {
+  return 10 * AttributeOfCurrentDevice(cudaDevAttrComputeCapabilityMajor) +
+         AttributeOfCurrentDevice(cudaDevAttrComputeCapabilityMinor);
+}
 
 void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;

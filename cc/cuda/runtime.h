@@ -15,10 +15,22 @@ void Check(cudaError_t status, const char* call);
 
 inline cudaStream_t StreamOf(const Call& call) { return static_cast<cudaStream_t>(call.stream); }
 
+constexpr int kPortableCluster = 8;
+
+// What both the card and the code that it has loaded can do. The defaults suit every card.
+struct Features {
+  int cluster_blocks = 1;  // The most in one cluster.
+  bool wgmma = false;      // With TMA, as on Hopper.
+};
+
+// Throws unless the driver can run this build's code on the current device.
+Features LoadedFeatures();
+
+// Kernels choose by `features`. The compute capability is left out, so that none can go by that.
 struct Device {
   int ordinal;
   std::string name;
-  int major;  // Of the compute capability. JAXDNN_GENERAL_KERNELS makes it 8, to test those paths.
+  Features features;  // JAXDNN_GENERAL_KERNELS leaves the defaults, to test those paths.
   int multiprocessors;
   int shared_bytes;  // The most that one block can ask for.
   int l2_bytes;
@@ -27,11 +39,10 @@ struct Device {
 // XLA makes its device current before it calls a handler.
 const Device& CurrentDevice();
 
-// Throws unless the driver can run this build's code on the current device.
-void RequireLoadableCode();
+int AttributeOfCurrentDevice(cudaDeviceAttr attribute);
 
-// Whether the device is a Hopper, and this build has the code that only those can run.
-bool RunsHopperProducts();
+// Such as 86, for what concerns other libraries' code.
+int ComputeCapability();
 
 // Makes a device current outside a handler, and restores the caller's afterwards.
 class DeviceScope {

@@ -13,19 +13,27 @@ __device__ __forceinline__ void Hide(const uint8_t* where, A filler, A (&values)
   Each<V>([&](int i) { values[i] = shown[i] ? values[i] : filler; });
 }
 
-template <typename T, int V, bool kMasked>
+template <typename T, int V, bool kRagged, bool kMasked>
 __global__ void __launch_bounds__(kMostRowThreads, 2)
     SoftmaxKernel(const __grid_constant__ RowPlan plan, const T* x, const uint8_t* where, T* y,
                   bool logarithm) {
   using A = Wide<T>;
-  const Row<T, V> row(plan);
+  const Row<T, V, kRagged> row(plan);
   typename Row<T, V>::Held held;
-  const auto sums =
-      SumExponentials<2>(row, plan.rounds, x, held, [&](int k, int column, A(&values)[V]) {
+  const T edge = row.FetchEdge(x);
+  auto hides_edge = [&] { return kMasked && !row.Of(where)[row.edge]; };
+  const auto sums = SumExponentials<2>(
+      row, plan.rounds, x, held,
+      [&](int k, int column, A(&values)[V]) {
         held[k].To(values);
         if (kMasked) Hide<A>(row.Of(where) + column, -INFINITY, values);
-      });
+      },
+      [&] { return hides_edge() ? A(-INFINITY) : A(edge); });
   const A top = sums[0], factor = logarithm ? log(sums[1]) : Reciprocal(sums[1]);
+  if (row.HasEdge()) {
+    const A value = logarithm ? A(edge) - top - factor : Exp(A(edge) - top) * factor;
+    row.Of(y)[row.edge] = T(hides_edge() ? A(logarithm ? -INFINITY : 0) : value);
+  }
   for (int round = plan.rounds - 1; round >= 0; --round) {
     if (round < plan.rounds - 1) row.Fetch(x, round, held);
     row.ForEach(round, [&](int k, int column) {
@@ -42,17 +50,19 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
   }
 }
 
-template <typename T, int V, bool kMasked>
+template <typename T, int V, bool kRagged, bool kMasked>
 __global__ void __launch_bounds__(kMostRowThreads, 2)
     SoftmaxGradKernel(const __grid_constant__ RowPlan plan, const T* y, const T* dy,
                       const uint8_t* where, T* dx, bool logarithm) {
   using A = Wide<T>;
-  const Row<T, V> row(plan);
+  const Row<T, V, kRagged> row(plan);
   typename Row<T, V>::Held ys, dys;
   auto read = [&](int k, int column, A(&values)[V], A(&gradient)[V]) {
     ys[k].To(values), dys[k].To(gradient);
     if (kMasked) Hide<A>(row.Of(where) + column, 0, gradient);
   };
+  const T edge_y = row.FetchEdge(y), edge_dy = row.FetchEdge(dy);
+  auto edge_gradient = [&] { return kMasked && !row.Of(where)[row.edge] ? A(0) : A(edge_dy); };
   A sum = 0;
   for (int round = 0; round < plan.rounds; ++round) {
     row.Fetch(y, round, ys), row.Fetch(dy, round, dys);
@@ -62,7 +72,12 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
       Each<V>([&](int i) { sum += gradient[i] * (logarithm ? 1 : values[i]); });
     });
   }
+  if (row.HasEdge()) sum += edge_gradient() * (logarithm ? 1 : A(edge_y));
   sum = row.Sum(Tuple<A, 1>{{sum}})[0];
+  if (row.HasEdge()) {
+    const A value = A(edge_y), gradient = edge_gradient();
+    row.Of(dx)[row.edge] = T(logarithm ? gradient - Exp(value) * sum : value * (gradient - sum));
+  }
   for (int round = plan.rounds - 1; round >= 0; --round) {
     if (round < plan.rounds - 1) row.Fetch(y, round, ys), row.Fetch(dy, round, dys);
     row.ForEach(round, [&](int k, int column) {
@@ -83,22 +98,29 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
 void Softmax(const Call& call) {
   const Buffer& y = call.Get("y", 2);
   const uint8_t* where = call.Optional<uint8_t>("where", DType::kBool, y.shape);
-  DispatchRows(call, y, [&](auto vector, const RowPlan& plan) {
+  auto launch = [&](auto vector, auto ragged, const RowPlan& plan) {
     using T = typename decltype(vector)::Type;
     constexpr int V = vector.V;
-    Launch(call, where ? SoftmaxKernel<T, V, true> : SoftmaxKernel<T, V, false>, plan.grid, plan,
-           call.Data<T>("x", y.type, y.shape), where, static_cast<T*>(y.data), call.Integer("log"));
-  });
+    Launch(
+        call,
+        where ? SoftmaxKernel<T, V, ragged.value, true> : SoftmaxKernel<T, V, ragged.value, false>,
+        plan.grid, plan, call.Data<T>("x", y.type, y.shape), where, static_cast<T*>(y.data),
+        call.Integer("log"));
+  };
+  // On an H100, ragged rows of 50,257 take a fifth less time in two rounds.
+  DispatchRaggedRows(call, y, launch, /*rereads_ragged=*/true);
 }
 
 void SoftmaxGrad(const Call& call) {
   const Buffer& y = call.Get("y", 2);
   const uint8_t* where = call.Optional<uint8_t>("where", DType::kBool, y.shape);
-  DispatchRows(call, y, [&](auto vector, const RowPlan& plan) {
+  DispatchRaggedRows(call, y, [&](auto vector, auto ragged, const RowPlan& plan) {
     using T = typename decltype(vector)::Type;
     constexpr int V = vector.V;
-    Launch(call, where ? SoftmaxGradKernel<T, V, true> : SoftmaxGradKernel<T, V, false>, plan.grid,
-           plan, static_cast<T*>(y.data), call.Data<T>("dy", y.type, y.shape), where,
+    Launch(call,
+           where ? SoftmaxGradKernel<T, V, ragged.value, true>
+                 : SoftmaxGradKernel<T, V, ragged.value, false>,
+           plan.grid, plan, static_cast<T*>(y.data), call.Data<T>("dy", y.type, y.shape), where,
            call.Data<T>("dx", y.type, y.shape), call.Integer("log"));
   });
 }

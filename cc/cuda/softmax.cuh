@@ -13,12 +13,14 @@ __device__ __forceinline__ A Pivot(A top) {
 }
 
 // Returns the row's maximum, the sum of exp(x - maximum) and, if N is 3, the sum of x - origin.
-// read(k, column, values) unpacks held[k]. The last round stays in `held`.
-template <int N, typename T, int V, typename Read>
-__device__ __forceinline__ Tuple<Wide<T>, N> SumExponentials(const Row<T, V>& row, int rounds,
-                                                             const T* x,
+// read(k, column, values) unpacks held[k], and read_edge() gives the thread's edge, if it has one.
+// The last round stays in `held`.
+template <int N, typename T, int V, bool kRagged, typename Read, typename ReadEdge>
+__device__ __forceinline__ Tuple<Wide<T>, N> SumExponentials(const Row<T, V, kRagged>& row,
+                                                             int rounds, const T* x,
                                                              typename Row<T, V>::Held& held,
-                                                             Read read, Wide<T> origin = 0) {
+                                                             Read read, ReadEdge read_edge,
+                                                             Wide<T> origin = 0) {
   using A = Wide<T>;
   using Part = Tuple<A, N>;
   const Part nothing = {{-INFINITY}};
@@ -39,6 +41,12 @@ __device__ __forceinline__ Tuple<Wide<T>, N> SumExponentials(const Row<T, V>& ro
         if constexpr (N == 3) part[2] += values[k][i] - origin;
       });
     });
+  }
+  if (row.HasEdge()) {
+    const A value = read_edge(), top = fmax(part[0], value);
+    part[1] = part[1] * Exp(part[0] - Pivot(top)) + Exp(value - Pivot(top));
+    part[0] = top;
+    if constexpr (N == 3) part[2] += value - origin;
   }
   return row.Reduce(part, nothing, [](Part own, auto combine) {
     const A top = combine(own[0], [](A a, A b) { return fmax(a, b); });

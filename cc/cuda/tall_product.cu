@@ -185,7 +185,7 @@ TallProblem<T> Read(const Call& call, int64_t group) {
 template <typename T>
 void Run(const Call& call, const TallProblem<T>& p) {
   if (p.rows == 0 || p.columns == 0) return;
-  if (RunsHopperProducts() && p.rows < 1 << 30) return TallProductOnHopper(call, p);
+  if (CurrentDevice().features.wgmma && p.rows < 1 << 30) return TallProductOnHopper(call, p);
   const int width = 16 * PartSize(CeilDiv(p.columns, 16), 8), tiles = CeilDiv(p.columns, width);
   const int64_t resident = Max(2 * CurrentDevice().multiprocessors / tiles, 1);
   const dim3 blocks(tiles, Min(CeilDiv(p.rows, kTileRows), resident));

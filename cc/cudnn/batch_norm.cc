@@ -18,7 +18,7 @@ struct Shapes {
 
 void BuildForward(Graph& graph, const Call& call) {
   const auto [full, channels] = Shapes(call);
-  const Graph::Epilogue epilogue = {call.Has("residual"), false, Activation(call)};
+  const Graph::Epilogue epilogue = {false, call.Has("residual"), false, Activation(call)};
   const Descriptor normalised = graph.Tensor(call, epilogue.empty() ? "y" : "", full);
   Descriptor operation(CUDNN_BACKEND_OPERATION_NORM_FORWARD_DESCRIPTOR);
   operation.Set(CUDNN_ATTR_OPERATION_NORM_FWD_MODE, CUDNN_TYPE_NORM_MODE, CUDNN_BATCH_NORM)
@@ -73,7 +73,7 @@ void FrozenBatchNorm(const Call& call) {
   }
 }
 
-const GraphOp kBatchNorm = {"batch_norm", Variants<BuildForward>};
-const GraphOp kBatchNormGrad = {"batch_norm_grad", Variants<BuildBackward>};
+const GraphOp kBatchNorm = {"batch_norm", "y", Variants<BuildForward>};
+const GraphOp kBatchNormGrad = {"batch_norm_grad", "dx", Variants<BuildBackward>};
 
 }  // namespace jaxdnn::cudnn

@@ -1,9 +1,11 @@
 // The three passes of a convolution, as cuDNN graphs. The weight lies in memory as (out, ..., in).
+// With the attribute channels_first, all three arrays lie as in PyTorch, and there is no epilogue.
 
 #include "common/conv.h"
 
 #include "cuda/runtime.h"
 #include "cuda/targets.h"
+#include "cudnn/errata.h"
 #include "cudnn/targets.h"
 
 namespace jaxdnn::cudnn {
@@ -30,14 +32,19 @@ constexpr PassAttributes kPasses[] = {JAXDNN_PASS(FORWARD, FORWARD, X, W, Y),
                                       JAXDNN_PASS(BACKWARD_DATA, BWD_DATA, DX, W, DY),
                                       JAXDNN_PASS(BACKWARD_FILTER, BWD_FILTER, X, DW, DY)};
 
+// Whether the depth can be left out, for the faster 2-d engines.
+bool IsFlat(const ConvProblem& p) {
+  const Axis& d = p.window.d;
+  return d.in == 1 && d.out == 1 && d.window == 1 && !d.low;
+}
+
 void Build(Graph& graph, const Call& call, ConvPass pass, bool fused) {
   const ConvProblem p(call, pass);
   Shape x = {p.batch, p.inputs}, w = {p.outputs, p.inputs / p.feature_groups};
   Shape y = {p.batch, p.outputs}, stride, dilation, low, high;
   const Shape& highs = call.Integers("high", 3);
   const Axis axes[] = {p.window.d, p.window.h, p.window.w};
-  const bool flat = axes[0].in == 1 && axes[0].out == 1 && axes[0].window == 1 && !axes[0].low;
-  for (int i = flat; i < 3; ++i) {
+  for (int i = IsFlat(p); i < 3; ++i) {
     x.push_back(axes[i].in), w.push_back(axes[i].window), y.push_back(axes[i].out);
     stride.push_back(axes[i].stride), dilation.push_back(axes[i].dilation);
     low.push_back(axes[i].low), high.push_back(highs[i]);
@@ -70,8 +77,9 @@ void Build(Graph& graph, const Call& call, ConvPass pass, bool fused) {
   set_factor(names.beta, pass == ConvPass::kDx && call.Has("residual"));
   graph.Add(operation.Finalize());
   if (fused) {
-    graph.AddEpilogue(call, {call.Has("residual"), call.Has("bias"), p.activation}, y_tensor, "y",
-                      y);
+    graph.AddEpilogue(call,
+                      {call.Has("gain"), call.Has("residual"), call.Has("bias"), p.activation},
+                      y_tensor, "y", y);
   }
 }
 
@@ -81,17 +89,19 @@ std::vector<Variant> Variants(const Call& call) {
   auto builder = [&call](bool fused) {
     return [&call, fused](Graph& graph) { Build(graph, call, kPass, fused); };
   };
-  const bool bias_or_activation = call.Has("bias") || p.activation.kind != Activation::kNone;
-  if (kPass != ConvPass::kY) {
-    Require(!bias_or_activation, "only the forward pass takes a bias or an activation");
+  const Shape faulty = FaultyEngines(kPass, !IsFlat(p), Version(), cuda::ComputeCapability());
+  const bool activates = p.activation.kind != Activation::kNone;
+  const bool beyond_a_sum = call.Has("gain") || call.Has("bias") || activates;
+  Require(kPass == ConvPass::kY || !beyond_a_sum,
+          "only the forward pass takes a bias or an activation");
+  if (kPass != ConvPass::kY || !(beyond_a_sum || call.Has("residual"))) {
+    return {{builder(false), faulty}};
   }
-  if (kPass != ConvPass::kY || !(bias_or_activation || call.Has("residual"))) {
-    return {{builder(false)}};
-  }
-  const Variant separate = {builder(false), cuda::ActivateInPlace};
+  Require(!call.Flag("channels_first"), "an epilogue needs the channels last");
+  const Variant separate = {builder(false), faulty, cuda::ActivateInPlace};
   if (call.Get("y").type == DType::kF64) return {separate};
   // The ReLU of the precompiled engines turns NaN into 0, whatever it is told.
-  return {{builder(true), nullptr, p.activation.kind != Activation::kNone}, separate};
+  return {{builder(true), faulty, nullptr, activates}, separate};
 }
 
 void StartFromResidual(const Call& call) {
@@ -100,8 +110,8 @@ void StartFromResidual(const Call& call) {
 
 }  // namespace
 
-const GraphOp kConv = {"conv", Variants<ConvPass::kY>, nullptr, cuda::Conv};
-const GraphOp kConvDx = {"conv_dx", Variants<ConvPass::kDx>, StartFromResidual, cuda::ConvDx};
-const GraphOp kConvDw = {"conv_dw", Variants<ConvPass::kDw>, nullptr, cuda::ConvDw};
+const GraphOp kConv = {"conv", "y", Variants<ConvPass::kY>, nullptr, cuda::Conv};
+const GraphOp kConvDx = {"conv_dx", "x", Variants<ConvPass::kDx>, StartFromResidual, cuda::ConvDx};
+const GraphOp kConvDw = {"conv_dw", "w", Variants<ConvPass::kDw>, nullptr, cuda::ConvDw};
 
 }  // namespace jaxdnn::cudnn

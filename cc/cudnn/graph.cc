@@ -49,9 +49,10 @@ int64_t AlignmentOf(const Call& call, const Buffer& buffer) {
 
 Descriptor Graph::Describe(DType type, const Shape& shape, int64_t alignment) {
   Shape strides(shape.size(), 1);
-  int64_t stride = shape[1];
+  int64_t stride = channels_first_ ? 1 : shape[1];
   for (size_t i = shape.size() - 1; i > 1; stride *= shape[i--]) strides[i] = stride;
-  strides[0] = stride;
+  if (channels_first_) strides[1] = stride;
+  strides[0] = channels_first_ ? stride * shape[1] : stride;
   return Descriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
       .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_TYPE_DATA_TYPE, ToCudnn(type))
       .Set(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
@@ -91,21 +92,21 @@ void Graph::AddPointwise(Descriptor function, const Descriptor& input, const Des
   Add(operation.Finalize());
 }
 
-// cuDNN's precompiled engines take the three steps in this order only.
+// cuDNN's precompiled engines take no gain, and the other three steps in this order only.
 void Graph::AddEpilogue(const Call& call, const Epilogue& epilogue, Descriptor value,
                         std::string_view result, const Shape& shape) {
   const bool activates = epilogue.activation.kind != Activation::kNone;
-  auto add = [&](const Descriptor& term, bool last) {
-    Descriptor sum = Tensor(call, last ? result : "", shape);
-    AddPointwise(Pointwise(CUDNN_POINTWISE_ADD), value, &term, sum);
-    value = sum;
+  int steps_left = epilogue.gain + epilogue.residual + epilogue.bias + activates;
+  auto apply = [&](cudnnPointwiseMode_t mode, const Descriptor& operand) {
+    Descriptor next = Tensor(call, --steps_left ? "" : result, shape);
+    AddPointwise(Pointwise(mode), value, &operand, next);
+    value = next;
   };
-  if (epilogue.residual) add(Tensor(call, "residual", shape), !epilogue.bias && !activates);
-  if (epilogue.bias) {
-    Shape channels(shape.size(), 1);
-    channels[1] = shape[1];
-    add(Tensor(call, "bias", channels), !activates);
-  }
+  Shape channels(shape.size(), 1);
+  channels[1] = shape[1];
+  if (epilogue.gain) apply(CUDNN_POINTWISE_MUL, Tensor(call, "gain", channels));
+  if (epilogue.residual) apply(CUDNN_POINTWISE_ADD, Tensor(call, "residual", shape));
+  if (epilogue.bias) apply(CUDNN_POINTWISE_ADD, Tensor(call, "bias", channels));
   if (activates) {
     AddPointwise(Pointwise(epilogue.activation), value, nullptr, Tensor(call, result, shape));
   }

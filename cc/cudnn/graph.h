@@ -21,7 +21,9 @@ class Graph {
     float value = 0;
   };
 
-  // Shapes are in cuDNN's order, (N, C, ...), and memory is channels-last.
+  explicit Graph(const Call& call) : channels_first_(call.Flag("channels_first")) {}
+
+  // Shapes are in cuDNN's order, (N, C, ...). Memory is channels-last, unless the call says not.
   // An empty `name` makes a tensor that exists only inside the kernel.
   Descriptor Tensor(const Call& call, std::string_view name, const Shape& shape);
   Descriptor Scalar(float value, size_t rank);
@@ -29,11 +31,13 @@ class Graph {
   void Add(const Descriptor& operation) { operations_.push_back(operation); }
 
   struct Epilogue {
-    bool residual, bias;
+    bool gain, residual, bias;
     Activation activation;
-    bool empty() const { return !residual && !bias && activation.kind == Activation::kNone; }
+    bool empty() const {
+      return !gain && !residual && !bias && activation.kind == Activation::kNone;
+    }
   };
-  // Writes activation(value + residual + bias) to the buffer `result`.
+  // Writes activation(value * gain + residual + bias) to the buffer `result`.
   void AddEpilogue(const Call& call, const Epilogue& epilogue, Descriptor value,
                    std::string_view result, const Shape& shape);
 
@@ -45,6 +49,7 @@ class Graph {
   void AddPointwise(Descriptor function, const Descriptor& input, const Descriptor* other,
                     const Descriptor& output);
 
+  bool channels_first_;
   int64_t tensors_ = 0;
   std::vector<Descriptor> operations_;
   std::vector<Binding> bindings_;

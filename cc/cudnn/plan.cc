@@ -6,9 +6,9 @@
 namespace jaxdnn::cudnn {
 namespace {
 
-template <typename Note>
-bool Contains(const std::vector<Note>& notes, Note note) {
-  return std::find(notes.begin(), notes.end(), note) != notes.end();
+template <typename T>
+bool Contains(const std::vector<T>& values, T value) {
+  return std::find(values.begin(), values.end(), value) != values.end();
 }
 
 bool KeepsPromises(const Call& call, const Descriptor& engine) {
@@ -45,11 +45,7 @@ void Plan::Run(const Handle& handle, const Call& call) const {
 }
 
 PlanSearch::PlanSearch(const Handle& handle, const Call& call, const Variant& variant, int index)
-    : handle_(handle),
-      call_(call),
-      finish_(variant.finish),
-      must_compile_(variant.must_compile),
-      variant_(index) {
+    : handle_(handle), call_(call), variant_(variant), index_(index), graph_(call) {
   try {
     variant.build(graph_);
     operations_ = graph_.Finalize(handle);
@@ -73,13 +69,14 @@ void PlanSearch::Consult(cudnnBackendHeurMode_t heuristic) {
                                                     CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count)) {
       const Descriptor engine =
           config.GetParts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1).at(0);
-      const PlanId id = {variant_, heuristic, rank++,
+      const PlanId id = {index_, heuristic, rank++,
                          engine.GetInteger(CUDNN_ATTR_ENGINE_GLOBAL_INDEX)};
       const auto behaviour = engine.Get<cudnnBackendBehaviorNote_t>(CUDNN_ATTR_ENGINE_BEHAVIOR_NOTE,
                                                                     CUDNN_TYPE_BEHAVIOR_NOTE,
                                                                     CUDNN_BEHAVIOR_NOTE_TYPE_COUNT);
       const bool compiles = Contains(behaviour, CUDNN_BEHAVIOR_NOTE_RUNTIME_COMPILATION);
-      if (KeepsPromises(call_, engine) && (compiles || !must_compile_)) {
+      if (KeepsPromises(call_, engine) && (compiles || !variant_.must_compile) &&
+          !Contains(variant_.faulty_engines, id.engine)) {
         candidates_.push_back({id, config, compiles});
       }
     }
@@ -100,7 +97,7 @@ std::optional<Plan> PlanSearch::Build(const Candidate& candidate) {
     const int64_t bytes = execution.GetInteger(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
     const int64_t limit = call_.Integer("workspace_bytes");
     Require(bytes <= limit, "an engine needs ", bytes, " bytes of workspace, and may use ", limit);
-    return Plan{candidate.id, execution, bytes, graph_.bindings(), finish_};
+    return Plan{candidate.id, execution, bytes, graph_.bindings(), variant_.finish};
   } catch (const std::runtime_error& error) {
     reason_ = error.what();
     return std::nullopt;

@@ -12,8 +12,18 @@ namespace jaxdnn::cudnn {
 // One way to state a problem: a graph, and perhaps a kernel of ours for what the graph leaves out.
 struct Variant {
   std::function<void(Graph&)> build;
+  Shape faulty_engines = {};
   Stage finish = nullptr;
   bool must_compile = false;  // Whether to pass over the precompiled engines.
+};
+
+struct GraphOp {
+  const char* name;
+  const char* result;  // The buffer by which engines are checked against each other.
+  // Checks the call, and lists its variants with the likely best first.
+  std::vector<Variant> (*variants)(const Call&);
+  Stage before = nullptr;
+  Stage fallback = nullptr;  // Serves a call that has no plan after all, as a shard may.
 };
 
 struct Plan {
@@ -50,9 +60,8 @@ class PlanSearch {
 
   const Handle& handle_;
   const Call& call_;
-  Stage finish_;
-  bool must_compile_;
-  int variant_;
+  const Variant variant_;
+  int index_;
   Graph graph_;
   std::optional<Descriptor> operations_;
   std::vector<Candidate> candidates_;

@@ -4,9 +4,7 @@
 #include <map>
 #include <unordered_map>
 
-#include "cuda/runtime.h"
-#include "cudnn/tuner.h"
-#include "cudnn/tuning_cache.h"
+#include "cuda/timing.h"
 
 namespace jaxdnn::cudnn {
 namespace {
@@ -85,45 +83,78 @@ Outcome FirstPlan(const Handle& handle, const Call& call, const std::vector<Vari
   return outcome;
 }
 
-Outcome Choose(const GraphOp& op, const Call& call, const std::string& problem) {
+std::string KeyOf(const std::string& problem) {
+  return cuda::CurrentDevice().name + " cudnn=" + std::to_string(Version()) + " " + problem;
+}
+
+Tuning RecordOf(const TimedPlan& timed) {
+  return {timed.plan.id, timed.microseconds, timed.plan.workspace_bytes};
+}
+
+Outcome Choose(const GraphOp& op, const Call& call, const std::string& problem, bool may_time) {
   const std::vector<Variant> variants = op.variants(call);
   const Handle handle(call.stream);
   if (call.Integer("autotune") && !call.Integer("deterministic")) {
-    const std::string key =
-        cuda::CurrentDevice().name + " cudnn=" + std::to_string(Version()) + " " + problem;
-    if (const auto id = LoadTuning(key); id && static_cast<size_t>(id->variant) < variants.size()) {
-      auto plan = PlanSearch(handle, call, variants[id->variant], id->variant).Find(*id);
-      if (plan) return {plan, ""};
+    const std::string key = KeyOf(problem);
+    if (const auto stored = LoadTuning(key)) {
+      const PlanId& id = stored->id;
+      if (static_cast<size_t>(id.variant) < variants.size()) {
+        auto plan = PlanSearch(handle, call, variants[id.variant], id.variant).Find(id);
+        if (plan) return {plan, ""};
+      }
     }
-    if (auto plan = call.allocate ? Tune(handle, call, variants, problem) : std::nullopt) {
-      SaveTuning(key, plan->id);
-      return {plan, ""};
+    try {
+      if (const auto timed = may_time ? Tune(handle, op, call, problem) : std::nullopt) {
+        SaveTuning(key, RecordOf(*timed));
+        return {timed->plan, ""};
+      }
+    } catch (const Disagreement& error) {
+      return {std::nullopt, error.what()};
     }
   }
   return FirstPlan(handle, call, variants);
 }
 
-PlanCache::Entry Lookup(const GraphOp& op, const Call& call) {
+PlanCache::Entry Lookup(const GraphOp& op, const Call& call, bool may_time) {
   PlanCache& cache = CacheOfCurrentDevice();
   const std::string problem = Describe(op, call);
   if (auto entry = cache.Find(problem)) return entry;
   // A plan that was dropped since Prepare is rebuilt here, perhaps under capture.
   const cuda::RelaxedCapture relaxed;
-  return cache.Insert(problem, Choose(op, call, problem));
+  return cache.Insert(problem, Choose(op, call, problem, may_time));
 }
 
 }  // namespace
 
-void Probe(const GraphOp& op, const Call& call) {
+Shape Probe(const GraphOp& op, const Call& call, size_t count) {
   // The last variant asks the least of cuDNN, and has a plan if any has.
-  const Outcome outcome = FirstPlan(Handle(nullptr), call, {op.variants(call).back()});
-  Require(outcome.plan.has_value(), outcome.reason);
+  const Handle handle(nullptr);
+  PlanSearch search(handle, call, op.variants(call).back(), 0);
+  Shape workspaces;
+  while (workspaces.size() < count) {
+    const std::optional<Plan> plan = search.Next();
+    if (!plan) break;
+    workspaces.push_back(plan->workspace_bytes);
+  }
+  Require(!workspaces.empty(), "cuDNN has no plan: ", search.reason());
+  return workspaces;
 }
 
-void Prepare(const GraphOp& op, const Call& call) { Lookup(op, call); }
+std::optional<Tuning> Try(const GraphOp& op, Call call, const Stakes& stakes) {
+  // Trials are kept apart: they are cut short, and other compilations may be using the GPU.
+  const std::string problem = Describe(op, call), key = KeyOf(problem) + " trial";
+  if (auto stored = LoadTuning(key); stored && stored->timed()) return stored;
+  call.stream = cuda::TimingStream();
+  const std::optional<TimedPlan> timed = Fastest(Handle(call.stream), op, call, stakes);
+  if (!timed) return std::nullopt;
+  SaveTuning(key, RecordOf(*timed));
+  return RecordOf(*timed);
+}
+
+void Prepare(const GraphOp& op, const Call& call) { Lookup(op, call, true); }
 
 void Execute(const GraphOp& op, const Call& call) {
-  const PlanCache::Entry outcome = Lookup(op, call);
+  const PlanCache::Entry outcome = Lookup(op, call, false);
   if (!outcome->plan) {
     Require(op.fallback && call.Integer("may_fall_back"), outcome->reason);
     return op.fallback(call);

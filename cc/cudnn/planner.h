@@ -2,20 +2,16 @@
 
 #pragma once
 
-#include "cudnn/plan.h"
+#include "cudnn/tuner.h"
+#include "cudnn/tuning_cache.h"
 
 namespace jaxdnn::cudnn {
 
-struct GraphOp {
-  const char* name;
-  // Checks the call, and lists its variants with the likely best first.
-  std::vector<Variant> (*variants)(const Call&);
-  Stage before = nullptr;
-  Stage fallback = nullptr;  // Serves a call that has no plan after all, as a shard may.
-};
-
-// At lowering: throws, with cuDNN's reason, if the call has no plan.
-void Probe(const GraphOp& op, const Call& call);
+// At lowering: the workspace of each of cuDNN's first `count` suggestions. It throws, with cuDNN's
+// reason, if the call has no plan.
+Shape Probe(const GraphOp& op, const Call& call, size_t count);
+// At lowering: what Fastest finds, or has found before.
+std::optional<Tuning> Try(const GraphOp& op, Call call, const Stakes& stakes);
 // Before every run of a program, and never while a CUDA graph is captured.
 void Prepare(const GraphOp& op, const Call& call);
 void Execute(const GraphOp& op, const Call& call);

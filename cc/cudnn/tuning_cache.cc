@@ -10,7 +10,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A file is three lines: this header, the key, and the four numbers of the PlanId.
+// A file is three lines: this header, the key, and the numbers of the Tuning.
 constexpr char kHeader[] = "jaxdnn tuning 1";
 
 fs::path FromEnvironment(const char* name) {
@@ -32,7 +32,7 @@ std::optional<fs::path> PathOf(const std::string& key) {
 
 }  // namespace
 
-std::optional<PlanId> LoadTuning(const std::string& key) {
+std::optional<Tuning> LoadTuning(const std::string& key) {
   const auto path = PathOf(key);
   std::error_code error;
   if (!path || !fs::is_regular_file(*path, error) || fs::file_size(*path, error) > 1 << 16) {
@@ -40,16 +40,19 @@ std::optional<PlanId> LoadTuning(const std::string& key) {
   }
   std::ifstream file(*path);
   std::string header, stored_key;
-  PlanId id;
+  Tuning tuning;
+  PlanId& id = tuning.id;
   std::getline(std::getline(file, header), stored_key);
   file >> id.variant >> id.heuristic >> id.rank >> id.engine;
   if (!file || header != kHeader || stored_key != key) return std::nullopt;
-  return id;
+  if (!(file >> tuning.microseconds >> tuning.workspace_bytes)) return Tuning{id};
+  return tuning;
 }
 
-void SaveTuning(const std::string& key, const PlanId& id) {
+void SaveTuning(const std::string& key, const Tuning& tuning) {
   const auto path = PathOf(key);
   if (!path) return;
+  const PlanId& id = tuning.id;
   std::error_code error;
   fs::create_directories(path->parent_path(), error);
   // Readers see the old file or the new one, never half of one.
@@ -57,7 +60,8 @@ void SaveTuning(const std::string& key, const PlanId& id) {
   std::ofstream file(draft);
   file << kHeader << "\n"
        << key << "\n"
-       << id.variant << " " << id.heuristic << " " << id.rank << " " << id.engine << "\n";
+       << id.variant << " " << id.heuristic << " " << id.rank << " " << id.engine << " "
+       << tuning.microseconds << " " << tuning.workspace_bytes << "\n";
   file.close();
   if (file) fs::rename(draft, *path, error);
   if (!file || error) fs::remove(draft, error);

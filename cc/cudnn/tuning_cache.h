@@ -10,8 +10,17 @@
 
 namespace jaxdnn::cudnn {
 
+struct Tuning {
+  PlanId id;
+  // A file may lack these two.
+  float microseconds = 0;
+  int64_t workspace_bytes = 0;
+
+  bool timed() const { return microseconds > 0 && workspace_bytes >= 0; }
+};
+
 // `key` names the card, the cuDNN version and the problem, on one line.
-std::optional<PlanId> LoadTuning(const std::string& key);
-void SaveTuning(const std::string& key, const PlanId& id);
+std::optional<Tuning> LoadTuning(const std::string& key);
+void SaveTuning(const std::string& key, const Tuning& tuning);
 
 }  // namespace jaxdnn::cudnn

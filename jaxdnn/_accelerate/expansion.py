@@ -4,18 +4,19 @@ import math
 import numbers
 from collections.abc import Iterator
 
-import jax.numpy as jnp
 from jax import lax
 
 from jaxdnn._accelerate import polynomial as poly
-from jaxdnn._accelerate.graph import Graph, Node, require
+from jaxdnn._accelerate.graph import LONGEST_CHAIN, Graph, Node, require
 from jaxdnn._accelerate.places import Place, narrow, place_of, size_of, within
 from jaxdnn._accelerate.polynomial import Atom, Polynomial
+from jaxdnn._ops.arguments import common_type
 
 _RESHAPES = ("reshape", "squeeze", "broadcast_in_dim", "copy")
 _COLLECTIVES = ("psum", "psum_invariant")
 SUMS = ("reduce_sum", *_COLLECTIVES)
 _MOST_STEPS = 150
+_DEEPEST = 40  # A norm needs about half of this. What lies deeper is a leaf.
 
 
 def keeps_precision(node: Node, dtype: object) -> bool:
@@ -24,7 +25,7 @@ def keeps_precision(node: Node, dtype: object) -> bool:
         node.op == "convert_element_type"
         and node.is_float
         and node.args[0].is_float
-        and jnp.promote_types(node.dtype, dtype) == node.dtype  # type: ignore[arg-type]
+        and common_type(node.dtype, dtype) == node.dtype
     )
 
 
@@ -32,12 +33,12 @@ def spine(y: Node) -> Iterator[Node]:
     """Candidates for x: the full-size values that y may be an affine function of, nearest first."""
 
     def is_dense(node: Node) -> bool:
-        while node.op in (*_RESHAPES, "pvary"):
-            node = node.args[0]
+        for _ in range(LONGEST_CHAIN):
+            node = node.args[0] if node.op in (*_RESHAPES, "pvary") else node
         return node.size == y.size
 
     node = y
-    for _ in range(16):
+    for _ in range(LONGEST_CHAIN):
         widens = node.op == "convert_element_type" and keeps_precision(node, node.args[0].dtype)
         if not widens and node.op not in _RESHAPES:
             yield node
@@ -52,7 +53,7 @@ class Expansion:
     """`polynomial` is y in terms of x. `seen` has that of each node and place on the way."""
 
     def __init__(self, y: Node, x: Node) -> None:
-        self.y, self.x, self._steps = y, x, 0
+        self.y, self.x, self._steps, self._depth = y, x, 0, 0
         self.seen: dict[tuple[Node, Place], Polynomial] = {}
         self._full = place_of(y.shape, range(len(y.shape)))
         self.atom = Atom("moment", self._full, (), 1)
@@ -68,7 +69,9 @@ class Expansion:
         if (node, place) not in self.seen:
             self._steps += 1
             require(self._steps < _MOST_STEPS)
-            p = self._step(node, place)
+            self._depth += 1
+            p = self._step(node, place) if self._depth < _DEEPEST else None
+            self._depth -= 1
             moves = node.op in (*_RESHAPES, "pvary")
             if p is None or not (moves or poly.has_x(p) or poly.number(p) is not None):
                 p = poly.of(Atom("leaf", place, node, 1))
@@ -88,7 +91,7 @@ class Expansion:
         if node is self.x:
             return poly.of(self.atom) if place == self._full else None
         if node.scalar is not None:
-            return poly.add({(): node.scalar}) if math.isfinite(node.scalar) else None
+            return poly.add({(): node.scalar})
         if op in ("squeeze", "copy", "pvary", "reshard") or (
             op == "reshape" and node.params["dimensions"] is None
         ):
@@ -158,7 +161,8 @@ class Expansion:
     def _home(self, node: Node) -> Place:
         """A guess at the place of a partial sum of x, which `_sum` checks."""
         while node.size != self.x.size:
-            require(node.args and self.x < node)
+            self._steps += 1
+            require(node.args and self.x < node and self._steps < _MOST_STEPS)
             arg = node.args[0]
             if node.op in SUMS:
                 kept = set(range(len(arg.shape))) - set(node.params["axes"])

@@ -2,26 +2,29 @@
 
 from jaxdnn._accelerate import polynomial as poly
 from jaxdnn._accelerate.expansion import keeps_precision
-from jaxdnn._accelerate.graph import Node, only_moves, require
+from jaxdnn._accelerate.graph import LONGEST_CHAIN, Node, only_moves, require
 from jaxdnn._accelerate.polynomial import Polynomial
 
 
 def _source(node: Node) -> Node:
     """The earliest value with the same elements, in the same order and on one long axis."""
-    while node.args and node.size in node.args[0].shape:
+    for _ in range(LONGEST_CHAIN):
+        if not (node.args and node.size in node.args[0].shape):
+            break
         if not (only_moves(node) or keeps_precision(node, node.args[0].dtype)):
             break
         node = node.args[0]
     return node
 
 
-def _factors(node: Node, power: float, channels: int) -> list[tuple[Node, float]]:
+def _factors(node: Node, power: float, channels: int, depth: int = 3) -> list[tuple[Node, float]]:
     require(node.size == channels and channels in node.shape)
     bare = _source(node)
-    if bare.op in ("mul", "div") and all(arg.size == channels for arg in bare.args):
-        first, second = bare.args
-        sign = 1 if bare.op == "mul" else -1
-        return _factors(first, power, channels) + _factors(second, sign * power, channels)
+    if depth and bare.op in ("mul", "div") and all(arg.size == channels for arg in bare.args):
+        powers = power, power if bare.op == "mul" else -power
+        return [
+            f for arg, p in zip(bare.args, powers) for f in _factors(arg, p, channels, depth - 1)
+        ]
     return [(bare, power)]
 
 

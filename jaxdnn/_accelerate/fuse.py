@@ -11,12 +11,11 @@ import numpy as np
 from jaxdnn._accelerate import polynomial as poly
 from jaxdnn._accelerate.expansion import Expansion, spine, unwritten
 from jaxdnn._accelerate.frozen import frozen_norm
-from jaxdnn._accelerate.graph import Graph, Node, NoMatch, View, part, require
+from jaxdnn._accelerate.graph import Graph, Node, NoMatch, View, part, require, varying_axes
 from jaxdnn._accelerate.rewriting import Match, Pass, Redirecting
 from jaxdnn._accelerate.templates import activations
 from jaxdnn._core.kernel import KERNELS
 from jaxdnn._ops.activation import Activation
-from jaxdnn._ops.conv.frozen import scaled
 from jaxdnn._ops.conv.kernels import CONV
 from jaxdnn._ops.conv.spec import ConvSpec
 from jaxdnn._ops.norm.definition import NormSpec, takes_mask
@@ -90,8 +89,11 @@ def _absorber(
     try:
         return _frozen_absorber(producer, scale, bias)
     except NoMatch:
-        fold = lambda operands, *values: _fold(operands, *evaluate(producer.result.dtype, *values))
-        return _Absorber(leaves, fold, {})
+
+        def absorb(operands: dict[str, Any], *values: Any) -> None:
+            _scale_and_shift(operands, *evaluate(producer.result.dtype, *values))
+
+        return _Absorber(leaves, absorb, {})
 
 
 def _frozen_absorber(
@@ -104,7 +106,7 @@ def _frozen_absorber(
     stored = w.source
     if stored.op == "convert_element_type" and stored.args[0].dtype == jnp.float32:
         stored = stored.args[0]
-    # XLA folds the norm into a constant weight once, while it compiles.
+    # XLA casts and transposes a constant weight for cuDNN once, while it compiles.
     require(stored.op != "input" or isinstance(stored.run(), jax.core.Tracer))
 
     def absorb(operands: dict[str, Any], weight: Any, *values: Any) -> None:
@@ -139,14 +141,16 @@ def _fused(
         require(
             isinstance(call.spec, ConvSpec) and not (scales and "residual" in producer.operands)
         )
-        require(not (scales and "var" in producer.operands))
+        require(not scales or producer.operands.keys().isdisjoint(("scale", "var")))
         require(not scales or call.results[0] == "y" or call.spec.groups == 1)
         absorber = _absorber(producer, scale, bias, y)
     leaves = absorber.leaves
     inside = e.made_from_x() | outer | {*view.steps, producer.result}
     absorbed = unwritten(root, inside, set(), graph)
     require(residual not in inside)
-    shared = _shared_input(producer)
+    # All of a call's results vary alike under `shard_map`, so its others must do so already.
+    require(len(call.results) == 1 or varying_axes(root) == varying_axes(producer.result))
+    shared = _shared_input(producer, root)
     require(affine or activation or residual or shared)
 
     def run(*values: Any) -> Any:
@@ -176,18 +180,16 @@ def _fused(
     return Match(part(whole, 0), absorbed, producer.other_results(whole))
 
 
-def _fold(operands: dict[str, Any], scale: Any, bias: Any) -> None:
-    """A scale goes into the weight."""
+def _scale_and_shift(operands: dict[str, Any], scale: Any, bias: Any) -> None:
     if scale is not None:
-        w = operands["w"]
-        operands["w"] = scaled(w, scale, -1 if "x" in operands else -2).astype(w.dtype)
+        operands["scale"] = scale
         if "bias" in operands:
             operands["bias"] *= scale
     if bias is not None:
         operands["bias"] = operands["bias"] + bias if "bias" in operands else bias
 
 
-def _shared_input(producer: Producer) -> View | None:
+def _shared_input(producer: Producer, root: Node) -> View | None:
     """The way to a convolution's input from a value that has other readers, such as a shortcut.
 
     They read a copy that the convolution hands on, so that their gradient comes back through it,
@@ -199,7 +201,7 @@ def _shared_input(producer: Producer) -> View | None:
     view = View(x, producer.graph, through=len(readers[x]) == 1)
     first = view.steps[-1] if view.steps else producer.node
     later = any(reader and first < reader for reader in readers[view.source])
-    return view if later else None
+    return view if later and varying_axes(view.source) == varying_axes(root) else None
 
 
 FUSE = Pass([_chain])

@@ -16,6 +16,8 @@ from jaxdnn._ops.arguments import FLOATS
 
 _NUMBERS = (*FLOATS, np.dtype(np.int32), np.dtype(np.int64))
 _KEEP_A_CONSTANT = ("broadcast_in_dim", "pvary", "convert_element_type")
+# A rule looks back this far at most, which keeps a pass linear in the size of the program.
+LONGEST_CHAIN = 16
 
 
 class NoMatch(Exception):
@@ -52,8 +54,7 @@ class Node:
         self.scalar = scalar  # If every element is this constant.
         self.resized: Node | None = None  # The input, if this came out of `jax.image.resize`.
         if op in _KEEP_A_CONSTANT and self.args[0].scalar is not None and _is_number(self.dtype):
-            with np.errstate(all="ignore"):
-                self.scalar = float(np.array(self.args[0].scalar).astype(self.dtype))
+            self.scalar = _cast(self.args[0].scalar, self.dtype)
 
     def __lt__(self, other: "Node") -> bool:
         return self.index < other.index
@@ -61,6 +62,14 @@ class Node:
 
 def _is_number(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and dtype in _NUMBERS
+
+
+def _cast(value: float, dtype: Any) -> float | None:
+    """NumPy and XLA differ on what an integer type cannot hold."""
+    if dtype not in FLOATS and not abs(value) <= np.iinfo(dtype).max:
+        return None
+    with np.errstate(all="ignore"):
+        return float(np.array(value).astype(dtype))
 
 
 def given(value: Any, aval: Any = None) -> Node:
@@ -126,6 +135,11 @@ def reachable(
     return found
 
 
+def varying_axes(node: Node) -> frozenset[Any]:
+    """The axes of a `shard_map` along which the value may differ."""
+    return node.aval.manual_axis_type.varying
+
+
 def has_effects(node: Node) -> bool:
     """A collective's use of an axis name is an effect to JAX, but leaves no trace."""
     return bool(node.eqn) and any(type(e).__name__ != "NamedAxisEffect" for e in node.eqn.effects)
@@ -155,7 +169,9 @@ class View:
 
     def __init__(self, value: Node, graph: Graph, through: bool = True) -> None:
         self.steps: list[Node] = []
-        while through and only_moves(value) and (not self.steps or len(graph.readers[value]) == 1):
+        while through and only_moves(value) and len(self.steps) < LONGEST_CHAIN:
+            if self.steps and len(graph.readers[value]) != 1:
+                break
             self.steps.append(value)
             value = value.args[0]
         self.source = value

@@ -8,10 +8,11 @@ from jax import Array
 
 from jaxdnn._accelerate import polynomial as poly
 from jaxdnn._accelerate.expansion import Expansion, spine, unwritten
-from jaxdnn._accelerate.graph import Graph, Node, NoMatch, View, require
+from jaxdnn._accelerate.graph import Graph, Node, NoMatch, View, require, varying_axes
 from jaxdnn._accelerate.places import place_of, size_of
 from jaxdnn._accelerate.polynomial import Atom, Polynomial
 from jaxdnn._accelerate.rewriting import Match
+from jaxdnn._ops.arguments import common_type
 from jaxdnn._ops.norm.api import group_norm, tracked_batch_norm
 
 
@@ -40,7 +41,7 @@ def _norm_of(e: Expansion, graph: Graph) -> Match:
     at = -1 if _follows_a_convolution(e.x, graph) else axis - len(y.shape)
 
     def run(x: Any, *values: Any) -> list[Array]:
-        x = jnp.asarray(x, jnp.promote_types(x.dtype, y.dtype)).reshape(y.shape)
+        x = jnp.asarray(x, common_type(x.dtype, y.dtype)).reshape(y.shape)
         x, (scale, bias) = jnp.moveaxis(x, axis, at), evaluate(x.dtype, *values)
         if groups:
             return [
@@ -59,7 +60,8 @@ def _norm_of(e: Expansion, graph: Graph) -> Match:
         node: result(index, node)
         for (node, place), p in e.seen.items()
         for index, statistic in ((1, mean), (2, var))
-        if not groups and place == rstd.place and node.op in ("div", "sub", "mul", "slice")
+        if not groups and varying_axes(e.x) == varying_axes(y)
+        if place == rstd.place and node.op in ("div", "sub", "mul", "slice")
         if poly.same(p, statistic)
     }
     return Match(result(0, y), absorbed, statistics)

@@ -35,9 +35,15 @@ def add(*polynomials: Polynomial) -> Polynomial:
     terms = defaultdict(list)
     for p in polynomials:
         for product, c in p.items():
+            require(math.isfinite(c))
             terms[product].append(c)
-    # A count such as 1 / n arrives rounded to float32, so terms cancel only to that precision.
-    return {m: sum(cs) for m, cs in terms.items() if not abs(sum(cs)) <= 2e-7 * max(map(abs, cs))}
+    return {m: sum(cs) for m, cs in terms.items() if not _cancel(m, cs)}
+
+
+def _cancel(product: tuple[Atom, ...], coefficients: list[float]) -> bool:
+    """A count such as 1 / n arrives rounded to float32, so statistics cancel only that well."""
+    tolerance = 2e-7 if any(atom.kind != "leaf" for atom in product) else 0
+    return abs(sum(coefficients)) <= tolerance * max(map(abs, coefficients))
 
 
 def mul(p: Polynomial, q: Polynomial) -> Polynomial:

@@ -17,7 +17,7 @@ from jaxdnn._accelerate.norms import norm
 from jaxdnn._accelerate.rewriting import Match, Pass
 from jaxdnn._accelerate.templates import activations, template, unify
 from jaxdnn._ops.conv.api import conv, conv_transpose
-from jaxdnn._ops.pool.avg_pool import avg_pool
+from jaxdnn._ops.pool.avg_pool import scaled_sum_pool
 from jaxdnn._ops.pool.max_pool import max_pool
 from jaxdnn._ops.pool.resize import resize
 
@@ -96,10 +96,21 @@ def _pool(root: Node, graph: Graph) -> Match:
         run = partial(max_pool, dilation=p["window_dilation"][span], **options)
         return _replacing(root, run, node.args)
     require(set(p["window_dilation"]) == {1}, "its window is dilated")
-    factor = math.prod(window) / divisor
-    average: Callable[..., Array] = partial(avg_pool, **options)
-    match = _replacing(root, average if factor == 1 else lambda x: average(x) * factor, node.args)
+    require(math.isfinite(divisor) and math.isfinite(1 / divisor))
+    match = _replacing(root, partial(scaled_sum_pool, factor=1 / divisor, **options), node.args)
     return Match(match.recipe, {node})
+
+
+def _nearest_is_certain(old: int, new: int) -> bool:
+    """Whether `floor((i + 0.5) * old / new)` is the same however float32 rounds on the way.
+
+    Shrinking by an even ratio lands on the edge between two pixels, so there it must not round.
+    """
+    if old == new:
+        return True
+    if max(old, new) % min(old, new) or max(old, new) >= 2**20:
+        return False
+    return new > old or old // new % 2 == 1 or (new.bit_count() == 1 and old * new < 2**24)
 
 
 def _resize(node: Node, graph: Graph) -> Match:
@@ -114,8 +125,8 @@ def _resize(node: Node, graph: Graph) -> Match:
             jax.image.resize, shape=node.shape[mapped:], method=method, antialias=antialias
         )
         if unify(template(jax.vmap(theirs) if mapped else theirs, x), node, {"hole0": x}):
-            whole_ratios = all(max(pair) % min(pair) == 0 for pair in sizes)
-            require(method != "nearest" or whole_ratios, "rounding decides which pixel is nearest")
+            certain = method != "nearest" or all(_nearest_is_certain(*pair) for pair in sizes)
+            require(certain, "rounding decides which pixel is nearest")
             widens = method == "cubic" or (method == "linear" and any(a > b for a, b in sizes))
             options: dict[str, Any] = dict(
                 method=ours, antialias=antialias and widens, layout=layout

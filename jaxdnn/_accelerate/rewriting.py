@@ -14,6 +14,7 @@ from functools import partial
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import source_info_util
 
 from jaxdnn._accelerate.graph import Graph, Node, NoMatch, reachable
@@ -79,6 +80,9 @@ class Pass:
                 except NoMatch as miss:
                     reasons[node] = str(miss) or reasons.get(node, "")
                     continue
+                except Exception as error:  # The program is valid, so it must still run.
+                    reasons[node] = f"a rule failed with {error!r}"
+                    continue
                 plan[node] = match.recipe
                 absorbed |= match.absorbed
                 extras.update(match.extras)
@@ -133,6 +137,18 @@ class Redirecting:
     changes: Values
 
 
+def _on_cycles(inputs: Mapping[Node, list[Node]]) -> set[Node]:
+    """All at once, since breaking one cycle at a time would take quadratic time."""
+    from scipy import sparse  # It is slow to import, and few programs come here.
+
+    numbers = {node: i for i, node in enumerate(inputs)}
+    edges = np.array([(numbers[node], numbers[arg]) for node in inputs for arg in inputs[node]])
+    matrix = sparse.coo_array((np.ones(len(edges)), edges.T), (len(numbers),) * 2)
+    _, labels = sparse.csgraph.connected_components(matrix, connection="strong")
+    sizes = np.bincount(labels)
+    return {node for node, label in zip(inputs, labels) if sizes[label] > 1}
+
+
 def _schedule(
     graph: Graph, plan: dict[Node, Node], extras: dict[Node, Node]
 ) -> tuple[dict[Node, Node], list[Node]]:
@@ -146,8 +162,10 @@ def _schedule(
         try:
             sorter.prepare()
             break
-        except graphlib.CycleError as error:  # Such as a norm whose scale reads its statistics.
-            del extras[next(node for node in error.args[1] if node in extras)]
+        except graphlib.CycleError:  # Such as a norm whose scale reads its statistics.
+            circular = _on_cycles(needed) & extras.keys()
+            assert circular, "only extras can refer to later values"
+            extras = {node: recipe for node, recipe in extras.items() if node not in circular}
     # A new node takes the place of the first value that is made from it.
     places = {
         arg: node.index for node in sorted(recipes, reverse=True) for arg in recipes[node].args

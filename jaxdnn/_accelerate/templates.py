@@ -1,6 +1,6 @@
 """Recognises a function by comparing a graph with what the installed JAX traces for it.
 
-A name is only a hint. For a custom derivative, the derivative is compared too.
+A name is only a hint. A custom derivative is compared too, but traced only if it is JAX's own.
 """
 
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxdnn._accelerate.graph import Node, build
+from jaxdnn._accelerate.graph import Node, build, opened
 from jaxdnn._core.kernel import KERNELS
 from jaxdnn._ops.activation import KNOWN, Activation, parse
 from jaxdnn._ops.arguments import Checker
@@ -63,8 +63,16 @@ def _tangent(node: Node) -> Node:
 _pattern_tangent = functools.lru_cache(256)(_tangent)
 
 
+def _origins(node: Node) -> list[str]:
+    """The files and lines of a function and of its derivative."""
+    parts = opened(node.params["call_jaxpr"])[0], node.params["jvp_jaxpr_fun"]
+    return [part.debug_info.func_src_info for part in parts]
+
+
 def _same_custom_function(pattern: Node, node: Node) -> bool:
-    """A user's own "relu" may have another derivative."""
+    """A user's own "relu" may have another derivative, or one that must not be called."""
+    if _origins(pattern) != _origins(node):
+        return False
 
     def same_with_holes_in_place(a: Node, b: Node) -> bool:
         holes: Found = {}

@@ -90,7 +90,7 @@ class Backward:
         )
         self._gradient = Kernel(f"{kernel.name}_grad", definition, natives, **options)
         self._tangent = _Tangent(f"{kernel.name}_jvp", definition, {}, **options)
-        ad.primitive_transposes[self._tangent.primitive] = self._transpose
+        self._tangent.transpose = self._transpose
         kernel.jvp = self._jvp
 
     def push_forward(
@@ -180,14 +180,14 @@ def multilinear(**producers: Kernel) -> None:
     def transpose(name: str, cts: Any, *args: Any, call: Call) -> list[Any]:
         given = Arrays(zip(call.operands, args))
         unknown = [n for n, a in given.items() if ad.is_undefined_primal(a)]
-        if len(unknown) != 1 or not given.keys() <= producers.keys():
+        if len(unknown) != 1:
             raise NotImplementedError(f"{producers[name].name} is not linear in {unknown}")
         known = given | {name: ad.instantiate_zeros(cts[0])}
         return _cotangents(given, produce(call, unknown[0], known))
 
     for name, kernel in producers.items():
         kernel.jvp = partial(jvp, name)
-        ad.primitive_transposes[kernel.primitive] = partial(transpose, name)
+        kernel.transpose = partial(transpose, name)
 
 
 def _cotangents(given: Arrays, values: Arrays) -> list[Any]:

@@ -19,6 +19,7 @@ from jaxdnn._core.site import Site
 Definition = Callable[[Any, Arrays], Mapping[str, Any]]
 Native = Callable[[Site, Any, Arrays], Mapping[str, Any]]
 Natives = Mapping[tuple[str, str], Native]  # By platform and implementation, in order of choice.
+TransposeRule = Callable[..., Sequence[Any]]
 JvpRule = Callable[[Call, Arrays, Arrays], tuple[Arrays, Arrays]]
 
 
@@ -41,6 +42,9 @@ class Kernel:
     that samples never interact and that the definition takes any number of batch axes, so that
     vmap may add one.
 
+    `sources` names, for a result that depends on only some of the operands, which those are. Under
+    a vmap over others, it stays unmapped.
+
     `outline` stands in for a definition that is slow to trace, where only types are asked for.
 
     A native, `f(site, spec, arrays)`, computes one shard with one batch axis, or raises
@@ -55,12 +59,15 @@ class Kernel:
         *,
         batched: str,
         independent: bool = True,
+        sources: Mapping[str, str] | None = None,
         outline: Definition | None = None,
     ) -> None:
         self.name, self.definition, self.natives = name, definition, natives
         self.batched, self.independent = frozenset(batched.split()), independent
         self._outline = outline
+        self._sources = {result: set(names.split()) for result, names in (sources or {}).items()}
         self.jvp: JvpRule = self.jvp_of_definition
+        self.transpose: TransposeRule = self.transpose_of_jvp
         self.primitive = p = Primitive(f"jaxdnn_{name}")
         KERNELS[p] = self
         p.multiple_results = True
@@ -71,6 +78,7 @@ class Kernel:
         batching.fancy_primitive_batchers[p] = self._vmap
         partial_eval.dce_rules[p] = self._drop_unused
         ad.primitive_jvps[p] = self._jvp
+        ad.primitive_transposes[p] = lambda cts, *args, call: self.transpose(cts, *args, call=call)
 
     def __call__(
         self,
@@ -168,7 +176,16 @@ class Kernel:
             at, call = 0, replace(call, groups=(axis.name if pooled else None, *call.groups))
             args = [front(a, d) for a, d in zip(args, dims)]
         outs = self.primitive.bind(*args, call=call)
-        return outs, [at] * len(outs)
+        shared = lambda name: self._sources.get(name, {*mapped}).isdisjoint(mapped)
+        if at is None or pooled or not axis.size:
+            return outs, [at] * len(outs)
+        return (
+            [
+                lax.index_in_dim(v, 0, at, False) if shared(n) else v
+                for n, v in zip(call.results, outs)
+            ],
+            [None if shared(name) else at for name in call.results],
+        )
 
     def _jvp(self, args: Any, tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
         moving = Arrays(
@@ -195,3 +212,23 @@ class Kernel:
         _, douts = jax.jvp(of_moving, [{name: args[name] for name in moving}], [dict(moving)])
         real = (pair for pair in zip(call.results, douts) if pair[1].dtype != jax.dtypes.float0)
         return outs, Arrays(real)
+
+    def transpose_of_jvp(self, cts: Sequence[Any], *args: Any, call: Call) -> list[Any]:
+        """A call that is linear is its own JVP, which can be transposed. Any other raises."""
+        unknown = {i: a.aval for i, a in enumerate(args) if ad.is_undefined_primal(a)}
+        cts = [ad.instantiate_zeros(ct) for ct in cts]
+
+        def of_unknown(f: Function, values: dict[int, Array]) -> list[Array]:
+            return list(f(*(values.get(i, a) for i, a in enumerate(args))))
+
+        zeros = {i: ad.instantiate_zeros(ad.Zero(aval)) for i, aval in unknown.items()}
+        types = [unknown.get(i) or jax.typeof(a) for i, a in enumerate(args)]
+        defined = partition.with_auto_axes(self.defined(call), types, [*map(jax.typeof, cts)])
+        try:
+            jax.make_jaxpr(jax.linear_transpose(partial(of_unknown, defined), zeros))(cts)
+        except Exception as error:  # JAX has no one type for this.
+            names = [call.operands[i] for i in unknown]
+            raise NotImplementedError(f"this {self.name} is not linear in {names}") from error
+        bound = partial(of_unknown, partial(self.primitive.bind, call=call))
+        (gradients,) = jax.vjp(bound, zeros)[1](cts)
+        return [gradients.get(i) for i in range(len(args))]

@@ -4,9 +4,8 @@ import functools
 import importlib.util
 import os
 import warnings
-from collections.abc import Sequence
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -92,18 +91,27 @@ def require_cuda() -> None:
 
 def hopper_multiprocessors() -> int:
     """0 unless the GPU is a Hopper, and this build has the code that only those can run."""
-    if cuda is None or not local_gpus() or _cuda_refusal():
-        return 0
-    return cuda.hopper_multiprocessors(local_gpus()[0].local_hardware_id)
+    return ask_the_gpu("hopper_multiprocessors") if can_ask_a_gpu() and not _cuda_refusal() else 0
+
+
+class CudnnCall(NamedTuple):
+    """A call of a cuDNN target without its data: names, types and shapes, and attributes."""
+
+    target: str
+    buffers: tuple[tuple[str, str, tuple[int, ...]], ...]
+    attributes: tuple[tuple[str, tuple[int, ...], float], ...]
+
+
+def can_ask_a_gpu() -> bool:
+    return cuda is not None and bool(local_gpus())
+
+
+def ask_the_gpu(question: str, *args: Any) -> Any:
+    """Calls a function of the CUDA module on the first local GPU, which stands for them all."""
+    return getattr(cuda, question)(local_gpus()[0].local_hardware_id, *args)
 
 
 @functools.lru_cache(4096)
-def cudnn_refusal(
-    target: str,
-    buffers: Sequence[tuple[str, str, tuple[int, ...]]],
-    attributes: Sequence[tuple[str, tuple[int, ...], float]],
-) -> str:
+def cudnn_refusal(call: CudnnCall) -> str:
     """Why cuDNN cannot run this call. It is empty if it can, or if there is no GPU to ask."""
-    if cuda is None or not local_gpus():
-        return ""
-    return cuda.cudnn_refusal(local_gpus()[0].local_hardware_id, target, buffers, attributes)
+    return ask_the_gpu("cudnn_refusal", *call) if can_ask_a_gpu() else ""

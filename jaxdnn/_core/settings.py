@@ -89,7 +89,7 @@ def config(
     Args:
         implementation: The one that calls passing `None` try first. They still fall back.
         deterministic: Use only algorithms whose bits repeat, and never choose by timing.
-        autotune: Time cuDNN's candidates for each problem. `False` takes its first suggestion.
+        autotune: Time a convolution's forms and cuDNN's engines. `False` takes the first of each.
         workspace_limit: The most scratch memory that one call may use, in bytes.
 
     Examples:

@@ -45,6 +45,21 @@ class Site:
             raise Unsupported(f"it needs {needed} bytes of workspace, and the limit is {limit}")
         return max(needed, wanted if limit is None else min(wanted, limit))
 
+    def cudnn_call(
+        self, name: str, buffers: Mapping[str, Any], workspace: int, attributes: Mapping[str, Any]
+    ) -> library.CudnnCall:
+        """The call that `run` makes of these operands and results, to ask cuDNN about."""
+        settings = self.call.settings
+        common = {
+            "autotune": settings.autotune,
+            "deterministic": settings.repeatable,
+            "full_precision": False,
+            "may_fall_back": self.call.implementation is None,
+            "workspace_bytes": workspace,
+        }
+        types = tuple((k, np.dtype(a.dtype).name, tuple(a.shape)) for k, a in buffers.items())
+        return library.CudnnCall(f"jaxdnn_{name}", types, ffi.encode({**common, **attributes}))
+
     def run(
         self,
         name: str,
@@ -64,17 +79,11 @@ class Site:
         made = {key: like for key, like in results.items() if like is not None}
         if self.platform == "cuda":
             library.require_cuda()
+        encoded = ffi.encode(attributes)
         if name.startswith("cudnn_"):
-            settings = self.call.settings
-            attributes = {
-                "autotune": settings.autotune,
-                "deterministic": settings.repeatable,
-                "full_precision": False,
-                "may_fall_back": self.call.implementation is None,
-                "workspace_bytes": workspace,
-            } | attributes
-            buffers = tuple((k, np.dtype(a.dtype).name, a.shape) for k, a in (given | made).items())
-            if refusal := library.cudnn_refusal(f"jaxdnn_{name}", buffers, ffi.encode(attributes)):
+            call = self.cudnn_call(name, given | made, workspace, attributes)
+            encoded = call.attributes
+            if refusal := library.cudnn_refusal(call):
                 raise Unsupported(refusal)
         types = {key: np.dtype(like.dtype) for key, like in made.items()}
         if self.platform == "cpu" and name not in _READ_HALF_ON_THE_CPU:
@@ -84,7 +93,7 @@ class Site:
             f"jaxdnn_{name}",
             tuple(given),
             tuple((key, tuple(like.shape), np.dtype(like.dtype)) for key, like in made.items()),
-            ffi.encode(attributes),
+            encoded,
             tuple((layouts or {}).items()),
             tuple((a, b) for a, b in (aliases or {}).items() if a in given and b in made),
             workspace,

@@ -27,6 +27,12 @@ def widen(x: Array) -> Array:
     return x.astype(wide_type(x.dtype))
 
 
+def common_type(*dtypes: Any) -> np.dtype:
+    """The narrowest that holds them all, even where the user has asked for strict promotion."""
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*dtypes)
+
+
 def like(shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), dtype)
 

@@ -56,7 +56,7 @@ def _gradient_definition(spec: CrossEntropySpec, a: Arrays) -> Mapping[str, Arra
 
 
 def _native(site: Site, spec: CrossEntropySpec, a: Arrays) -> Mapping[str, Array]:
-    rows = native_rows(site, a.x, (spec.axis,))
+    rows = native_rows(site, a.x, (spec.axis,), ragged=True)
     results = dict.fromkeys(("y", "top", "total"), like([rows.count], wide_type(a.x.dtype)))
     operands = dict(x=rows.of(a.x), labels=a.labels.ravel())
     out = site.run("cross_entropy", operands, results, smoothing=spec.smoothing)
@@ -64,7 +64,7 @@ def _native(site: Site, spec: CrossEntropySpec, a: Arrays) -> Mapping[str, Array
 
 
 def _native_gradient(site: Site, spec: CrossEntropySpec, a: Arrays) -> Mapping[str, Array]:
-    rows = native_rows(site, a.x, (spec.axis,))
+    rows = native_rows(site, a.x, (spec.axis,), ragged=True)
     operands = {name: rows.of(a.x) if name == "x" else v.ravel() for name, v in a.items()}
     results = dict(dx=operands["x"])
     out = site.run("cross_entropy_grad", operands, results, smoothing=spec.smoothing)

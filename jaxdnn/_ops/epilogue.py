@@ -126,8 +126,12 @@ _activate, _backward = activation_kernel("epilogue", with_cudnn=False)
 
 
 def differentiate_through(kernel: Kernel, result: str) -> None:
-    """Extends the JVP rule of a multilinear kernel to its `bias`, `residual` and `activation`."""
-    bare_rule = kernel.jvp
+    """Extends the rules of a multilinear kernel to its `bias`, `residual` and `activation`."""
+    bare_rule, bare_transpose = kernel.jvp, kernel.transpose
+
+    def transpose(*args: Any, call: Call) -> Any:
+        is_bare = len(call.operands) == 2 and not call.spec.activation
+        return (bare_transpose if is_bare else kernel.transpose_of_jvp)(*args, call=call)
 
     def rule(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         activation = call.spec.activation
@@ -153,4 +157,4 @@ def differentiate_through(kernel: Kernel, result: str) -> None:
         dy = _backward.push_forward(ending, saved, {"x": douts[result], **tangents}, dict(y=y)).y
         return Arrays(outs | {result: y}), Arrays(douts | {result: dy})
 
-    kernel.jvp = rule
+    kernel.jvp, kernel.transpose = rule, transpose

@@ -9,6 +9,8 @@ from jax import Array
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 
+_SHORTEST_RAGGED = 128  # kShortestRaggedRow in cc/cuda/row.cuh.
+
 
 def leading_ndim(x: Array, axes: tuple[int, ...]) -> int:
     """The number of axes before the first of `axes`. They serve as the batch."""
@@ -36,8 +38,11 @@ class Rows:
         return values.reshape(self._moved[: -len(self._axes)])
 
 
-def native_rows(site: Site, x: Array, axes: tuple[int, ...]) -> Rows:
-    """The rows for a kernel built on cc/cuda/row.cuh or cc/cpu/row.h."""
+def native_rows(site: Site, x: Array, axes: tuple[int, ...], ragged: bool = False) -> Rows:
+    """The rows for a kernel built on cc/cuda/row.cuh or cc/cpu/row.h.
+
+    `ragged` says that it keeps its wide loads on long rows of any width.
+    """
     rows = Rows(x, axes)
     if rows.width >= 2**30:
         raise Unsupported("a row must have fewer than 2**30 elements")
@@ -45,6 +50,9 @@ def native_rows(site: Site, x: Array, axes: tuple[int, ...]) -> Rows:
         site.yield_to_next("the reduced axes are not last, and XLA needs no transposes")
     if site.platform == "cpu" and rows.width < 32:
         site.yield_to_next("the rows are too short for its vectors")
-    if site.platform == "cuda" and rows.width * x.dtype.itemsize % 16:
+    in_vectors = rows.width * x.dtype.itemsize % 16 == 0 or (
+        ragged and rows.width >= _SHORTEST_RAGGED
+    )
+    if site.platform == "cuda" and not in_vectors:
         site.yield_to_next("the rows do not fill 16-byte vectors")
     return rows

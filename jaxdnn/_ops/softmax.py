@@ -42,14 +42,14 @@ def _gradient_definition(spec: SoftmaxSpec, a: Arrays) -> Mapping[str, Array]:
 
 
 def _native(site: Site, spec: SoftmaxSpec, a: Arrays) -> Mapping[str, Array]:
-    rows = native_rows(site, a.x, spec.axes)
+    rows = native_rows(site, a.x, spec.axes, ragged=True)
     operands = dict(x=rows.of(a.x), where=rows.of(a.where))
     out = site.run("softmax", operands, dict(y=operands["x"]), log=spec.log)
     return dict(y=rows.restore(out["y"]))
 
 
 def _native_gradient(site: Site, spec: SoftmaxSpec, a: Arrays) -> Mapping[str, Array]:
-    rows = native_rows(site, a.y, spec.axes)
+    rows = native_rows(site, a.y, spec.axes, ragged=True)
     operands = dict(y=rows.of(a.y), dy=rows.of(a.dy), where=rows.of(a.where))
     out = site.run("softmax_grad", operands, dict(dx=operands["y"]), log=spec.log)
     return dict(dx=rows.restore(out["dx"]))

@@ -33,6 +33,11 @@ class Axis:
         """The padding that the last window needs. It is negative if inputs are left over."""
         return (self.out - 1) * self.stride + self.reach + 1 - self.size - self.low
 
+    @property
+    def is_evenly_padded(self) -> bool:
+        """Whether `low` on both sides gives the same outputs."""
+        return 0 <= self.low - self.high < self.stride
+
 
 Window = tuple[Axis, ...]
 _UNIT = Axis(1, 1, 1)

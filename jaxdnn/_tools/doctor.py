@@ -14,9 +14,10 @@ import numpy as np
 
 from jaxdnn._core import library
 from jaxdnn._ops.conv.api import conv
-from jaxdnn._tools import machine
+from jaxdnn._tools import kernel_checks, machine
 
 _OLDEST_DRIVER = 580  # That runs CUDA 13.
+_REPORT = "Reinstall jaxdnn on this machine, and report it if that stays"
 _REINSTALL_JAX = 'pip install --force-reinstall "jax[cuda13]"'
 
 
@@ -69,8 +70,18 @@ def _convolve(device: Any, implementation: str) -> str:
     want = sum(x[:, k : k + 7].astype("float64") @ w[k] for k in range(3))
     got = conv(*jax.device_put((x, w), device), precision="highest", implementation=implementation)
     if not np.abs(np.asarray(got) - want).max() < 1e-4:
-        raise RuntimeError("a convolution is wrong. Reinstall jaxdnn, and report it if that stays")
+        raise RuntimeError(f"a convolution is wrong. {_REPORT}")
     return "a convolution is right"
+
+
+def _compute(device: Any, implementation: str) -> str:
+    """The other checks rest on plain JAX, so every implementation first answers to NumPy."""
+    found = _convolve(device, implementation)
+    families = kernel_checks.families(implementation, device.platform)
+    right = lambda name: kernel_checks.is_right(families[name], implementation, device)
+    if wrong := [name for name in families if not right(name)]:
+        raise RuntimeError(f"these kernels give wrong results: {', '.join(wrong)}. {_REPORT}")
+    return f"{found}, as are {len(families)} families of kernels" if families else found
 
 
 def _on_the_cpu(implementation: str) -> str:
@@ -80,7 +91,7 @@ def _on_the_cpu(implementation: str) -> str:
         if not library.local_gpus():
             raise
         return "switched off by JAX_PLATFORMS"
-    return _convolve(device, implementation)
+    return _compute(device, implementation)
 
 
 def _checks() -> dict[str, Callable[[], str]]:
@@ -88,7 +99,7 @@ def _checks() -> dict[str, Callable[[], str]]:
     checks |= {f"{name} on the CPU": partial(_on_the_cpu, name) for name in ("xla", "native")}
     for gpu in library.local_gpus():
         for name in ("xla", "native", "cudnn"):
-            checks[f"{name} on GPU {gpu.id}"] = partial(_convolve, gpu, name)
+            checks[f"{name} on GPU {gpu.id}"] = partial(_compute, gpu, name)
     return checks | ({"cuDNN": _cudnn} if library.local_gpus() else {})
 
 

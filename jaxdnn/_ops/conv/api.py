@@ -282,6 +282,6 @@ def _finish(
         "bias": None if bias is None else bias.reshape(-1),
         "residual": None if residual is None else order.to_last(residual),
     }
-    spec = replace(spec, activation=fused)
+    spec = replace(spec, activation=fused, channels_first=order.channels_first)
     out = kernel(spec, implementation, operands, results=result, batch_ndim=batch_ndim)
     return afterwards(order.from_last(out[result]))

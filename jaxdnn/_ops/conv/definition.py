@@ -77,6 +77,12 @@ def _product(result: str, spec: ConvSpec, exact: bool, a: dict[str, Array]) -> A
     return pull_back(y)[0]
 
 
+def finish(spec: ConvSpec, z: Array, a: Arrays) -> Array:
+    """`activation(z * gain + bias + residual)`, on a `z` that is already wide."""
+    z = z if a.gain is None else z * lax.broadcast_to_rank(a.gain, z.ndim)
+    return epilogue.apply(spec.activation, z, a.bias, a.residual)
+
+
 def definition(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
     factors = {name: a[name] for name in "xwy" if name != result}
     dtype = next(iter(factors.values())).dtype
@@ -86,4 +92,4 @@ def definition(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
         cpu=lambda f: _product(result, spec, True, jax.tree.map(widen, f)),
         default=lambda f: widen(_product(result, spec, False, f)),
     )
-    return {result: epilogue.apply(spec.activation, z, a.bias, a.residual).astype(dtype)}
+    return {result: finish(spec, z, a).astype(dtype)}

@@ -1,7 +1,10 @@
-"""A frozen batch norm inside a convolution, as `accelerate` finds it.
+"""A scale or a frozen batch norm after a convolution, as `accelerate` finds it.
 
-The operand `var` marks one. `mean` and `scale` are optional, and w may still be in float32.
-A small layer is one kernel. Everywhere else, the norm is folded into the weight and the bias.
+The operands `scale`, `mean` and `var` are each optional, and with `var`, w may still be in float32.
+A small layer with a `var` is one kernel. Everywhere else, they become a gain and a bias.
+
+The gain goes into the weight only where that is float32 or wider. In half precision the product
+would be rounded again, and could leave float16's range, so there the gain multiplies the sums.
 """
 
 import math
@@ -16,8 +19,9 @@ from jax import Array, lax
 from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._core.site import Site
-from jaxdnn._ops import window
-from jaxdnn._ops.arguments import like
+from jaxdnn._ops import epilogue, window
+from jaxdnn._ops.activation import Activation
+from jaxdnn._ops.arguments import like, widen
 from jaxdnn._ops.conv.products import VECTOR, count_tiles
 from jaxdnn._ops.conv.spec import ConvSpec
 
@@ -25,44 +29,64 @@ _TILE = 32
 _MOST_TILE_STEPS = 12_000
 
 
-def scaled(w: Array, gain: Array, channel_axis: int = -1) -> Array:
-    """In the gain's type. The axes before the gain's last are w's first."""
-    others = [a for a in range(gain.ndim - 1, w.ndim) if a != channel_axis % w.ndim]
-    return w.astype(gain.dtype) * jnp.expand_dims(gain, others)
+def _is_scaled(a: Arrays) -> bool:
+    return "scale" in a or "var" in a
 
 
-def _weight_and_bias(spec: ConvSpec, a: Arrays) -> dict[str, Array]:
-    gain = lax.rsqrt(a.var + spec.eps) * (1 if a.scale is None else a.scale)
-    bias = a.bias if a.mean is None else a.get("bias", 0) - a.mean * gain
-    return dict(w=scaled(a.w, gain).astype(a.x.dtype)) | ({} if bias is None else dict(bias=bias))
+def _gain(spec: ConvSpec, a: Arrays) -> Array:
+    if a.var is None:
+        return a.scale
+    return lax.rsqrt(a.var + spec.eps) * (1 if a.scale is None else a.scale)
 
 
-def _activations(a: Arrays) -> Arrays:
-    return Arrays((name, v) for name, v in a.items() if name in ("x", "residual"))
+def folded(spec: ConvSpec, a: Arrays, widens: bool = False) -> Arrays:
+    """The operands with at most a `gain`. `widens` says that the target computes in float32."""
+    if not _is_scaled(a):
+        return a
+    gain, source = _gain(spec, a), a.y if a.x is None else a.x
+    plain = Arrays((name, v) for name, v in a.items() if name not in ("scale", "mean", "var"))
+    plain["w"] = a.w.astype(source.dtype)
+    if a.mean is not None:
+        plain["bias"] = a.get("bias", 0) - a.mean * gain
+    if source.dtype.itemsize == 2 and not widens:
+        return Arrays(plain, gain=gain)
+    along_results = gain if a.y is None else gain[:, None]
+    return Arrays(plain, w=widen(plain.w) * lax.broadcast_to_rank(along_results, a.w.ndim))
 
 
-def folded(spec: ConvSpec, a: Arrays) -> Arrays:
-    return a if a.var is None else Arrays(_activations(a) | _weight_and_bias(spec, a))
+def folding(
+    compute: Callable[..., Mapping[str, Any]], widens: bool = False
+) -> Callable[..., Mapping[str, Any]]:
+    """For a definition or a native that knows only of a gain."""
+    return lambda *args: compute(*args[:-1], folded(args[-2], args[-1], widens))
 
 
-def folding(compute: Callable[..., Mapping[str, Any]]) -> Callable[..., Mapping[str, Any]]:
-    """For a definition or a native that knows of no norm."""
-    return lambda *args: compute(*args[:-1], folded(*args[-2:]))
+def differentiate_unfused(kernel: Kernel, result: str) -> None:
+    """Derivatives take the steps apart, as the model wrote them.
 
-
-def differentiate_folded(kernel: Kernel) -> None:
+    The scale's gradient needs the bare convolution. Found from the weight's, it would cancel.
+    """
     plain_jvp = kernel.jvp
 
+    def unfused(call: Call, a: Arrays) -> dict[str, Array]:
+        source = {name: a[name] for name in "xy" if name != result}
+        (dtype,) = (v.dtype for v in source.values())
+        bare = replace(call.spec, activation=Activation())
+        outs = kernel.bind(call, source | dict(w=a.w.astype(dtype)), spec=bare)
+        z = widen(outs[result])
+        spread = lambda v: jnp.expand_dims(v, range(len(call.groups), z.ndim - 1))
+        z = (z if a.mean is None else z - spread(a.mean)) * spread(_gain(call.spec, a))
+        z = z if a.bias is None else z + spread(a.bias)
+        y = epilogue.apply(call.spec.activation, z, None, a.residual).astype(dtype)
+        return {**outs, result: y}
+
     def jvp(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
-        if args.var is None:
+        if not _is_scaled(args):
             return plain_jvp(call, args, moving)
-        plain, dplain = folded(call.spec, args), _activations(moving)
-        if others := {name: t for name, t in moving.items() if name not in dplain}:
-            fold = lambda values: _weight_and_bias(call.spec, Arrays(args | values))
-            dplain |= jax.jvp(fold, [{name: args[name] for name in others}], [others])[1]
-            if others.keys().isdisjoint(("w", "var", "scale")):
-                del dplain["w"]
-        return plain_jvp(replace(call, operands=tuple(plain)), plain, dplain)
+        whole = replace(call, results=tuple(dict.fromkeys([result, *call.results])))
+        of_moving = lambda values: unfused(whole, Arrays(args | values))
+        outs, douts = jax.jvp(of_moving, [{name: args[name] for name in moving}], [dict(moving)])
+        return Arrays(outs), Arrays(douts if "x" in moving else {result: douts[result]})
 
     kernel.jvp = jvp
 

@@ -13,7 +13,7 @@ from jaxdnn._core.derivatives import multilinear
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._core.partition import sharded_like
 from jaxdnn._ops import epilogue
-from jaxdnn._ops.conv import frozen, natives
+from jaxdnn._ops.conv import cudnn, frozen, natives
 from jaxdnn._ops.conv.definition import definition
 
 
@@ -26,7 +26,7 @@ def _hand_on_input(forward: Kernel, data_gradient: Kernel) -> None:
 
     The data gradient then adds into that of the copy, which spares a pass to sum them.
     """
-    plain_jvp, plain_transpose = forward.jvp, ad.primitive_transposes[forward.primitive]
+    plain_jvp, plain_transpose = forward.jvp, forward.transpose
 
     def jvp(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         plain = replace(call, results=("y",))
@@ -48,23 +48,26 @@ def _hand_on_input(forward: Kernel, data_gradient: Kernel) -> None:
         dx = sharded_like(data_gradient.bind(call, operands, results=("x",)).x, given.x.aval)
         return [dx if name == "x" else None for name in given]
 
-    forward.jvp, ad.primitive_transposes[forward.primitive] = jvp, transpose
+    forward.jvp, forward.transpose = jvp, transpose
 
 
 def _family(**names: str) -> dict[str, Kernel]:
-    def folding(compute: Callable[..., Any], result: str) -> Callable[..., Any]:
-        return partial(_with_copy, frozen.folding(partial(compute, result)))
+    def folding(
+        compute: Callable[..., Any], result: str, widens: bool = False
+    ) -> Callable[..., Any]:
+        return partial(_with_copy, frozen.folding(partial(compute, result), widens))
 
     kernels = {
         result: Kernel(
             name,
             folding(definition, result),
             {
-                ("cpu", "native"): folding(natives.on_the_cpu, result),
+                ("cpu", "native"): folding(natives.on_the_cpu, result, widens=True),
                 ("cuda", "native"): partial(_with_copy, partial(natives.native, result)),
-                ("cuda", "cudnn"): folding(natives.cudnn, result),
+                ("cuda", "cudnn"): folding(cudnn.native, result),
             },
             batched="x y residual copy",
+            sources=dict(copy="x"),
         )
         for result, name in names.items()
     }
@@ -72,7 +75,7 @@ def _family(**names: str) -> dict[str, Kernel]:
     _hand_on_input(kernels["y"], kernels["x"])
     for result in "yx":
         epilogue.differentiate_through(kernels[result], result)
-    frozen.differentiate_folded(kernels["y"])
+        frozen.differentiate_unfused(kernels[result], result)
     return kernels
 
 

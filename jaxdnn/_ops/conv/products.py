@@ -19,6 +19,7 @@ from jaxdnn._ops.arguments import like, wide_type, widen
 
 VECTOR = 8  # The kernels take rows of a multiple of this many elements.
 _TILE = 128
+_SAMPLED_ROWS = 256  # Enough to notice if one row in fifty is unlike the rest.
 
 
 def _row_axes(x: Array) -> tuple[int, ...]:
@@ -33,6 +34,17 @@ def _contract(a: Array, b: Array, axes: Any) -> Array:
     return lax.dot_general(a, b, (axes, ((), ())), "highest", wide_type(a.dtype))
 
 
+def _shift(rows: Array) -> Array:
+    """What to subtract before squaring: the mean where that dwarfs the spread, and otherwise 0.
+
+    Nearly every element is then within a factor of two of it, so the subtraction is exact. Anywhere
+    else it would round most elements the same way, and so bias the mean.
+    """
+    axes, wide = _row_axes(rows), lax.stop_gradient(widen(rows))
+    mean = wide.mean(axes, keepdims=True)
+    return jnp.where(abs(mean) > 8 * wide.std(axes, keepdims=True), mean, 0).astype(rows.dtype)
+
+
 class Plain:
     def count(self, x: Array) -> Any:
         """Of the rows."""
@@ -40,9 +52,7 @@ class Plain:
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         """The mean of the rows, and their covariance."""
-        axes, wide = _row_axes(x), lax.stop_gradient(widen(x))
-        mean = wide.mean(axes, keepdims=True)
-        shift = jnp.where(abs(mean) > 8 * wide.std(axes, keepdims=True), mean, 0).astype(x.dtype)
+        axes, shift = _row_axes(x), _shift(x)
         gaps = x - shift
         gap, gram = widen(gaps).mean(axes), _contract(gaps, gaps, (axes, axes))
         return widen(shift).ravel() + gap, gram / self.count(x) - _outer(gap)
@@ -102,10 +112,9 @@ class OnTensorCores(Plain):
 
     def moments(self, x: Array) -> tuple[Array, Array]:
         x, shards = x.reshape(-1, x.shape[-1]), self.site.shards
-        # Where three rows nearly agree, the mean may dwarf the spread. Subtracting one is exact.
-        first, *others = (x[len(x) * share // 1024] for share in (197, 541, 887))
-        near = [abs(widen(row) - widen(first)) <= abs(widen(first)) / 4 for row in others]
-        shift = jnp.where(near[0] & near[1], first, 0)
+        # Steps of the golden ratio fall into no image's rhythm.
+        sampled = (np.arange(_SAMPLED_ROWS) * (5**0.5 - 1) / 2 % 1 * len(x)).astype(np.int32)
+        shift = _shift(x[np.sort(sampled)])[0]
         gram, gap = (total / len(x) for total in self._cross(Arrays(x=x), shift)[:2])
         mean, covariance = widen(shift) + gap, gram - _outer(gap)
         if not shards.names:

@@ -7,6 +7,7 @@ passes: the operands go through their maps, and the result comes back through it
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -20,6 +21,11 @@ class Rewrite:
     note: str
     spec: ConvSpec
     maps: Mapping[str, Callable[[Array], Array]]  # An array that is not named stays as it is.
+    reshaped: str = ""  # The arrays whose map is a reshape, and so copies nothing.
+    batch_factor: int = 1  # Each sample becomes this many.
+
+
+Rewriter = Callable[[ConvSpec], Rewrite | None]
 
 
 def _pad(a: Array, first: int, widths: list[tuple[int, int]]) -> Array:
@@ -40,6 +46,25 @@ def pad_explicitly(spec: ConvSpec, always: bool = False) -> Rewrite | None:
         for a, (low, high) in zip(spec.axes, widths)
     )
     return Rewrite("x padded first", replace(spec, axes=axes), {"x": lambda x: _pad(x, 1, widths)})
+
+
+def even_out(spec: ConvSpec) -> Rewrite | None:
+    """Leaves only padding that is the same on both sides of each axis, up to the stride."""
+    return pad_explicitly(spec, always=not all(a.is_evenly_padded for a in spec.axes))
+
+
+def insert_zeros(spec: ConvSpec) -> Rewrite | None:
+    """Makes the stride 1, and y a part of that convolution's result. It suits a data gradient."""
+    if all(a.stride == 1 for a in spec.axes):
+        return None
+    highs = [a.low if a.is_evenly_padded else max(a.high, 0) for a in spec.axes]
+    axes = tuple(
+        replace(a, stride=1, out=a.size + a.low + high - a.reach)
+        for a, high in zip(spec.axes, highs)
+    )
+    gaps = [(0, high - a.high, a.stride - 1) for a, high in zip(spec.axes, highs)]
+    spread = lambda y: lax.pad(y, jnp.zeros((), y.dtype), [(0, 0, 0), *gaps, (0, 0, 0)])
+    return Rewrite("zeros between the strides", replace(spec, axes=axes), {"y": spread})
 
 
 def space_to_depth(spec: ConvSpec) -> Rewrite | None:
@@ -73,6 +98,54 @@ def space_to_depth(spec: ConvSpec) -> Rewrite | None:
             "w": lambda w: fold(w, 0, windows, [0] * count),
         },
     )
+
+
+def stand_upright(spec: ConvSpec) -> Rewrite | None:
+    """States a 1-d convolution as one down a column. cuDNN has other engines for that."""
+    if len(spec.axes) != 1:
+        return None
+    maps = {"x": lambda x: x[:, :, None], "y": lambda y: y[:, :, None], "w": lambda w: w[:, None]}
+    return Rewrite("down a column", replace(spec, axes=(*spec.axes, Axis(1, 1, 1))), maps, "xwy")
+
+
+def split_dilation(spec: ConvSpec) -> Rewrite | None:
+    """A dilation of d keeps d phases of an axis apart, and each phase is a dense convolution.
+
+    In 1-d, `(n * d, C)` is reshaped to `(n, d, C)`, and the window runs down the columns. With
+    more axes, the phases move into the batch. Axes are first padded to whole numbers of phases.
+    """
+    phases = [a.dilation if a.window > 1 else 1 for a in spec.axes]
+    if math.prod(phases) == 1 or any(a.stride > 1 < d for a, d in zip(spec.axes, phases)):
+        return None
+    count, lows = len(phases), [a.low % d for a, d in zip(spec.axes, phases)]
+    axes = tuple(
+        Axis(-(-(a.size + low) // d), -(-a.out // d), a.window, a.stride, 1, a.low // d)
+        for a, d, low in zip(spec.axes, phases, lows)
+    )
+    widths = {
+        "x": [
+            (low, new.size * d - low - a.size)
+            for a, new, d, low in zip(spec.axes, axes, phases, lows)
+        ],
+        "y": [(0, new.out * d - a.out) for a, new, d in zip(spec.axes, axes, phases)],
+    }
+
+    def split(name: str, a: Array) -> Array:
+        a = _pad(a, 1, widths[name])
+        pairs = [(n // d, d) for n, d in zip(a.shape[1:], phases)]
+        a = a.reshape(len(a), *(n for pair in pairs for n in pair), -1)
+        if count == 1:
+            return a
+        a = a.transpose(0, *range(2, a.ndim - 1, 2), *range(1, a.ndim, 2))
+        return a.reshape(-1, *a.shape[1 + count :])
+
+    maps: dict[str, Callable[[Array], Array]] = {name: partial(split, name) for name in "xy"}
+    if count > 1:
+        new = replace(spec, axes=axes)
+        return Rewrite("space-to-batch", new, maps, batch_factor=math.prod(phases))
+    new = replace(spec, axes=(*axes, Axis(phases[0], phases[0], 1)))
+    unpadded = "".join(name for name in "xy" if not any(widths[name][0]))
+    return Rewrite("dilation as a reshape", new, maps | {"w": lambda w: w[:, None]}, unpadded + "w")
 
 
 def round_channels(spec: ConvSpec, multiple: int) -> Rewrite | None:

@@ -20,6 +20,7 @@ class ConvSpec:
     precision: Any
     activation: Activation = field(default_factory=Activation)
     eps: float = field(default=0.0, repr=False)  # Of a frozen norm.
+    channels_first: bool = field(default=False, repr=False)  # Whether the caller's arrays are.
 
     @property
     def is_pointwise(self) -> bool:

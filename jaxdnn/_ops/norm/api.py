@@ -13,7 +13,7 @@ from jaxdnn._core.derivatives import Backward, differentiate_also
 from jaxdnn._core.kernel import Kernel
 from jaxdnn._ops import activation as activations
 from jaxdnn._ops.activation import Activation, ActivationLike
-from jaxdnn._ops.arguments import Checker, broadcast_beside, wide_type, widen
+from jaxdnn._ops.arguments import Checker, broadcast_beside, common_type, wide_type, widen
 from jaxdnn._ops.norm import cudnn, definition, natives
 from jaxdnn._ops.norm.definition import NormSpec, takes_mask
 
@@ -40,6 +40,7 @@ def _kernel(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> 
         {key: module.forward for key, module in modules.items()},
         batched=f"x residual where y mask {batched}",
         independent=independent,
+        sources=dict(mean="x where", var="x where"),
         outline=definition.outline,
     )
     backward = {key: module.backward for key, module in modules.items()}
@@ -122,7 +123,7 @@ def batch_norm(
 
     names = () if axis_name is None else axis_name
     names = tuple(names) if isinstance(names, tuple | list) else (names,)
-    rate = check.parameter("update_rate", update_rate, x, ())
+    rate = check.parameter("update_rate", check.array("update_rate", update_rate), x, ())
     count = _count(x, axes, names, full["where"])
     if unbiased and isinstance(count, int) and count == 1:
         check.fail_shape("x", x, "more than one value for each feature, or unbiased=False")
@@ -176,7 +177,7 @@ def _running(
 def _repack(container: Any, mean: Array, var: Array) -> Any:
     """The pair in the caller's container. Statistics that came in wider than x's stay so."""
     pair = [
-        new.astype(jnp.promote_types(new.dtype, jnp.result_type(old)))
+        new.astype(common_type(new.dtype, jnp.result_type(old)))
         for new, old in zip((mean, var), container)
     ]
     kind = type(container)

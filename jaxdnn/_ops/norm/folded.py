@@ -115,6 +115,7 @@ FOLDED = Kernel(
     {("cuda", "native"): _native},
     batched="x residual y mask",
     independent=False,
+    sources=dict(mean="x w", var="x w"),
     outline=_outline,
 )
 Backward(

@@ -38,7 +38,7 @@ def _definition(spec: UpdateSpec, a: Arrays) -> Mapping[str, Array]:
         (numbers[r], numbers[d]) for r, d in zip(spec.rates, spec.decays)
     ):
         p, g = widen(a[f"p{i}"]), widen(a[f"g{i}"])
-        decayed = jnp.where(decay != 0, decay * p, 0)
+        decayed = decay * jnp.where((decay != 0) | jnp.isfinite(p), p, 0)  # 0 * inf is NaN.
         p, g = (p - rate * decayed, g) if spec.adam and spec.variant else (p, g + decayed)
         if spec.adam:
             m = n.b1 * a[f"m{i}"] + n.not_b1 * g

@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 from jaxdnn._ops.arguments import Checker
 from jaxdnn._ops.pool import geometry
 from jaxdnn._ops.pool.resample import Resampler
-from jaxdnn._ops.pool.taps import Average
+from jaxdnn._ops.pool.taps import Average, Sum
 
 _SLIDING, _ADAPTIVE = Resampler("avg_pool"), Resampler("adaptive_avg_pool")
 
@@ -40,6 +40,16 @@ def avg_pool(
     counted = check.flag("count_include_pad", count_include_pad)
     maps = tuple(Average(axis, high if counted else None) for axis, (_, high) in zip(axes, pads))
     return _SLIDING(x, order, maps, implementation)
+
+
+def scaled_sum_pool(
+    x: Array, window: tuple[int, ...], stride: Any, padding: Any, layout: str, factor: float
+) -> Array:
+    """Each window's sum, and only then times `factor`, so that whole numbers add up exactly."""
+    check = Checker("avg_pool", None)
+    x, order = check.image("x", x, len(window), layout)
+    axes, _ = geometry.sliding(check, order.size(x), window, stride, 1, padding, False)
+    return _SLIDING(x, order, tuple(map(Sum, axes)), None, factor)
 
 
 def adaptive_avg_pool(

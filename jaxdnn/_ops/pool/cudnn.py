@@ -12,13 +12,9 @@ from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._ops.arguments import like
 from jaxdnn._ops.pool.taps import Average
-from jaxdnn._ops.window import Axis, Window, as_5d, attributes, in_3d
+from jaxdnn._ops.window import Window, as_5d, attributes, in_3d
 
 MODES = ("max", "average with padding", "average without padding")
-
-
-def _is_even(axis: Axis) -> bool:
-    return 0 <= axis.low - axis.high < axis.stride
 
 
 def _run(site: Site, mode: str, axes: Window, operands: Mapping[str, Array], result: str) -> Array:
@@ -43,7 +39,7 @@ def _run(site: Site, mode: str, axes: Window, operands: Mapping[str, Array], res
 
 def _evened(axes: Window, x: Array) -> tuple[Window, Array, list[tuple[int, int, int]]]:
     """Pads x itself along the axes whose padding is uneven."""
-    widths = [(0, 0, 0) if _is_even(a) else (a.low, max(a.high, 0), 0) for a in axes]
+    widths = [(0, 0, 0) if a.is_evenly_padded else (a.low, max(a.high, 0), 0) for a in axes]
     axes = tuple(replace(a, size=a.size + sum(w), low=a.low - w[0]) for a, w in zip(axes, widths))
     widths = [(0, 0, 0), *widths, (0, 0, 0)]
     return axes, lax.pad(x, jnp.array(-jnp.inf, x.dtype), widths), widths
@@ -65,11 +61,11 @@ def maximum_gradient(site: Site, spec: Any, a: Arrays) -> Mapping[str, Array]:
 
 
 def average(result: str, site: Site, spec: Any, a: Arrays) -> Mapping[str, Array]:
-    if not all(isinstance(recipe, Average) for recipe in spec.maps):
+    if any(type(recipe) is not Average for recipe in spec.maps):
         raise Unsupported("cuDNN does not have this op")
     axes = tuple(recipe.axis for recipe in spec.maps)
     counted = spec.maps[0].counted_high is not None
-    if not all(map(_is_even, axes)) or (
+    if not all(axis.is_evenly_padded for axis in axes) or (
         counted and any(m.counted_high < m.axis.high for m in spec.maps)
     ):
         raise Unsupported("it takes even padding, and no window that runs past it")

@@ -3,7 +3,7 @@ spatial axis. Its gradient is the same map with the matrices transposed, so that
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ _SAME = Taps(np.zeros(1, np.int64), np.ones((1, 1)))
 class ResampleSpec:
     maps: tuple[AxisMap, ...]
     channels_first: bool
+    factor: float = field(default=1.0, kw_only=True)  # Multiplies the result, after the sums.
 
 
 def _is_uniform(table: Taps, starts: np.ndarray) -> bool:
@@ -77,7 +78,7 @@ def definition(result: str, spec: ResampleSpec, a: Arrays) -> Mapping[str, Array
         spec.maps, source.ndim - order.spatial - (not spec.channels_first)
     ):
         value = _along(value, axis, taps(recipe, result == "x"))
-    return {result: order.to_last(value.astype(source.dtype))}
+    return {result: order.to_last((value * spec.factor).astype(source.dtype))}
 
 
 def _launch(
@@ -88,6 +89,7 @@ def _launch(
     dtype: Any,
     skip: Array | None = None,
     channels: range | None = None,
+    factor: float = 1.0,
 ) -> Array:
     """Maps `(batch, d, h, w, channels)` by three tables: h's alone, w's too, or all.
 
@@ -106,9 +108,8 @@ def _launch(
     )
     if max(*shape[1:], *x.shape[1:]) >= 2**28:
         raise Unsupported("an axis must be shorter than 2**28")
-    return site.run(
-        "resample", operands, dict(y=like(shape, dtype)), axes=axes, first_channel=channels.start
-    )["y"]
+    attributes: dict[str, Any] = dict(axes=axes, first_channel=channels.start, factor=factor)
+    return site.run("resample", operands, dict(y=like(shape, dtype)), **attributes)["y"]
 
 
 def launch_whole(
@@ -117,18 +118,23 @@ def launch_whole(
     tables: list[Taps],
     skip: Array | None = None,
     channels: range | None = None,
+    factor: float = 1.0,
 ) -> Array:
     """Maps two or three axes at once."""
     skip = None if skip is None else as_5d(skip)
-    y = _launch(site, as_5d(x), [_SAME, *tables][-3:], len(tables), x.dtype, skip, channels)
+    y = _launch(site, as_5d(x), [_SAME, *tables][-3:], len(tables), x.dtype, skip, channels, factor)
     return y.reshape(y.shape[:1] + y.shape[1 - x.ndim :])
 
 
-def _launch_along(site: Site, x: Array, axis: int, table: Taps, dtype: Any) -> Array:
+def _launch_along(
+    site: Site, x: Array, axis: int, table: Taps, dtype: Any, factor: float = 1.0
+) -> Array:
     """Maps one axis. All those after it serve as channels."""
     before, after = x.shape[:axis], x.shape[axis + 1 :]
     flat = x.reshape(math.prod(before), 1, x.shape[axis], 1, math.prod(after))
-    return _launch(site, flat, [_SAME, table, _SAME], 1, dtype).reshape(*before, -1, *after)
+    return _launch(site, flat, [_SAME, table, _SAME], 1, dtype, factor=factor).reshape(
+        *before, -1, *after
+    )
 
 
 def _native(result: str, site: Site, spec: ResampleSpec, a: Arrays) -> Mapping[str, Array]:
@@ -141,14 +147,14 @@ def _native(result: str, site: Site, spec: ResampleSpec, a: Arrays) -> Mapping[s
     (x,) = a.values()
     tables, wide = [taps(recipe, result == "x") for recipe in spec.maps], wide_type(x.dtype)
     if len(tables) == 1:
-        y = _launch_along(site, x, 1, tables[0], x.dtype)
+        y = _launch_along(site, x, 1, tables[0], x.dtype, spec.factor)
     elif site.platform == "cuda" and len(tables) == 2 and x.shape[-1] * x.dtype.itemsize % 16:
         # Few or odd channels fill no vector, but whole rows do. So the larger image goes by rows.
         first, second = (2, 1) if len(tables[0].starts) > x.shape[1] else (1, 2)
         y = _launch_along(site, x, first, tables[first - 1], wide)
-        y = _launch_along(site, y, second, tables[second - 1], x.dtype)
+        y = _launch_along(site, y, second, tables[second - 1], x.dtype, spec.factor)
     else:
-        y = launch_whole(site, x, tables)
+        y = launch_whole(site, x, tables, factor=spec.factor)
     return {result: y}
 
 
@@ -170,8 +176,13 @@ class Resampler:
         self._kernel = kernels["y"]
 
     def __call__(
-        self, x: Array, order: Layout, maps: tuple[AxisMap, ...], implementation: str | None
+        self,
+        x: Array,
+        order: Layout,
+        maps: tuple[AxisMap, ...],
+        implementation: str | None,
+        factor: float = 1.0,
     ) -> Array:
-        spec = ResampleSpec(maps, order.channels_first)
+        spec = ResampleSpec(maps, order.channels_first, factor=factor)
         out = self._kernel(spec, implementation, dict(x=x), batch_ndim=order.batch_ndim(x))
         return order.from_last(out.y)

@@ -64,6 +64,12 @@ class Average:
         return Entries(geometry.firsts(self.axis)[:, None] + steps, weights)
 
 
+@dataclass(frozen=True)
+class Sum(Average):
+    def divisors(self) -> np.ndarray:
+        return np.ones(self.out)
+
+
 @functools.lru_cache(256)
 def taps(recipe: AxisMap, transposed: bool = False) -> Taps:
     positions, weights = recipe.entries()
