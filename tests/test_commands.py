@@ -3,15 +3,21 @@
 import json
 import re
 import sys
+from functools import partial
+from pathlib import Path
 
 import jax
 import pytest
 
 import jaxdnn
 from jaxdnn import __main__ as command
-from jaxdnn._tools import doctor
-from support import cases, python
+from jaxdnn._bench import command as bench
+from jaxdnn._bench import sweep
+from jaxdnn._core import library
+from jaxdnn._tools import doctor, kernel_checks
+from support import cases, python, targets
 
+ROOT = Path(__file__).parent.parent
 ON_GPU = jax.default_backend() == "gpu"
 
 
@@ -39,6 +45,7 @@ def test_the_doctor_explains_a_gpu_that_jax_cannot_use(
     for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(doctor.library, "local_gpus", list)
+    monkeypatch.setattr(kernel_checks, "FAMILIES", {})
     assert doctor.main() == 1
     assert re.search(f"FAILED  GPUs: .*{advice}", capsys.readouterr().out)
 
@@ -46,6 +53,43 @@ def test_the_doctor_explains_a_gpu_that_jax_cannot_use(
 def test_the_doctor_sees_a_wrong_number(monkeypatch, capsys):
     monkeypatch.setattr(doctor, "conv", lambda *a, **options: jaxdnn.conv(*a, **options) * 1.001)
     assert doctor.main() == 1 and "a convolution is wrong" in capsys.readouterr().out
+
+
+def test_the_doctor_names_a_family_of_kernels_that_is_wrong(monkeypatch, capsys):
+    def softmax(x, implementation):
+        return jaxdnn.softmax(x) * (1.17 if implementation == "native" else 1)
+
+    wrong = kernel_checks.FAMILIES["softmax"]._replace(call=softmax)
+    monkeypatch.setattr(kernel_checks, "FAMILIES", {"softmax": wrong})
+    assert doctor.main() == 1 and "give wrong results: softmax" in capsys.readouterr().out
+
+
+def test_the_doctor_reaches_every_family_of_kernels(monkeypatch):
+    monkeypatch.setattr(library, "hopper_multiprocessors", lambda: 132)
+    reached, family_of = set(), lambda target: re.sub("^jaxdnn_|_(grad|dx|dw)$", "", target)
+    for family in kernel_checks.FAMILIES.values():
+        arrays = [jax.ShapeDtypeStruct(shape, family.dtype) for shape in family.shapes]
+        for name in family.implementations:
+            reached |= targets(
+                partial(kernel_checks.results, family, name), *arrays, platform="cuda"
+            )
+    listed = re.findall(r'"(jaxdnn_\w+)"\);\n', (ROOT / "cc/cuda/module.cc").read_text())
+    assert len(listed) > 40 and set(map(family_of, listed)) <= set(map(family_of, reached))
+
+
+def test_bench_takes_kept_times_only_from_the_same_device(tmp_path):
+    kept = ROOT / "docs/sweep-h100.json"
+    stored, names = json.loads(kept.read_text()), [str(case) for case in sweep.across_fields()]
+    assert [row["case"] for row in stored["results"]] == names and len(set(names)) == 200
+    times = bench._kept_times(kept, stored["device"], names)
+    assert all({"xla", "eager"} <= times[name].keys() for name in names)
+    for path, device, name, message in [
+        (kept, "another card", names[0], "and this is another card"),
+        (kept, stored["device"], "absent", "no times for 'absent'"),
+        (tmp_path / "absent", "", "", "not a file that --json wrote"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            bench._kept_times(path, device, [name])
 
 
 def test_bench_prints_writes_and_draws(tmp_path):
@@ -59,6 +103,11 @@ def test_bench_prints_writes_and_draws(tmp_path):
         assert seconds["eager"] > 0 and max(result["details"]["difference"].values()) < 0.05
     assert "Against xla" in done.stdout and "2/2" in done.stderr
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+
+    options = "--filter", "softmax 65", "--against", "out.json", "--json", "again.json"
+    python("-m", "jaxdnn", "bench", *options, cwd=tmp_path)
+    (again,) = json.loads((tmp_path / "again.json").read_text())["results"]
+    assert again["seconds"]["xla"] == seconds["xla"] and not again["details"]["difference"]
 
 
 @pytest.mark.slow

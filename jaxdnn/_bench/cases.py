@@ -2,7 +2,6 @@
 
 import functools
 import math
-import random
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,9 +22,24 @@ class Case:
 
     @property
     def has_torch_peer(self) -> bool:
-        return "layout" not in self.options
+        return self.kind.startswith("conv") or not self.channels_first
+
+    @property
+    def channels_first(self) -> bool:
+        return self.options.get("layout") == "channels_first"
 
     def operands(self) -> list[tuple[tuple[int, ...], str]]:
+        """Their shapes in the case's layout, and their types."""
+        operands = self._channels_last_operands()
+        if not self.channels_first:
+            return operands
+        moved = [((s[0], s[-1], *s[1:-1]) if len(s) > 2 else s, dtype) for s, dtype in operands]
+        if self.kind.startswith("conv"):
+            (*window, inputs, outputs), dtype = operands[1]
+            moved[1] = (outputs, inputs, *window), dtype
+        return moved
+
+    def _channels_last_operands(self) -> list[tuple[tuple[int, ...], str]]:
         x, o = (self.shape, self.dtype), self.options
         vector = (self.shape[-1:], "float32")
         if self.kind == "conv":
@@ -71,7 +85,7 @@ def _norm(size: int, channels: int, residual: bool) -> Case:
     return Case(name, "batch_norm", (256, size, size, channels), dict(residual=residual))
 
 
-_transposed = functools.partial(conv, kind="conv_transpose")
+transposed = functools.partial(conv, kind="conv_transpose")
 
 MEMORY_BOUND = [
     _norm(112, 64, False),
@@ -107,12 +121,12 @@ CONVOLUTIONS = [
 
 # XLA takes up to 0.7 s to run one of these, and 40 s to compile it.
 SLOW_IN_XLA = [
-    _transposed(
+    transposed(
         "transposed 1d istft", (8, 224, 1026), 1024, 1, stride=256, padding=0, dtype="float32"
     ),
-    _transposed("transposed 1d vocoder", (16, 256, 512), 16, 256, stride=8, padding=4),
-    _transposed("transposed 2d 4x4/2", (64, 32, 32, 256), 4, 128, stride=2, padding=1),
-    _transposed("transposed 3d 64->1", (1, 64, 64, 32, 64), 3, 1, stride=2),
+    transposed("transposed 1d vocoder", (16, 256, 512), 16, 256, stride=8, padding=4),
+    transposed("transposed 2d 4x4/2", (64, 32, 32, 256), 4, 128, stride=2, padding=1),
+    transposed("transposed 3d 64->1", (1, 64, 64, 32, 64), 3, 1, stride=2),
     conv("conv 3d 32->32", (2, 96, 96, 96, 32), 3, 32),
     conv("patch 16x16/16", (128, 224, 224, 3), 16, 768, stride=16, padding=0),
     depthwise("depthwise 1d k5", (32, 4096, 512), 5),
@@ -158,85 +172,3 @@ OTHERS = [
     Case("softmax 1048576x16", "softmax", (1048576, 16)),
     Case("softmax 64x2097152", "softmax", (64, 2097152), dtype="float32"),
 ]
-
-
-def _layers() -> list[Case]:
-    """Convolutions of well-known networks, each at a batch that it is trained with."""
-    found = [
-        conv("resnet stem", (64, 224, 224, 3), 7, 64, stride=2),
-        conv("mobilenet stem", (128, 224, 224, 3), 3, 32, stride=2),
-        conv("vgg first", (32, 224, 224, 3), 3, 64),
-        conv("alexnet first", (128, 224, 224, 3), 11, 64, stride=4, padding=2),
-        conv("alexnet second", (128, 27, 27, 64), 5, 192),
-        conv("convnext stem", (64, 224, 224, 3), 4, 96, stride=4, padding=0),
-        conv("segformer reduction", (16, 128, 128, 64), 8, 64, stride=8, padding=0),
-        conv("diffusion in", (16, 64, 64, 4), 3, 320),
-        conv("diffusion out", (16, 64, 64, 320), 3, 4),
-        conv("segmentation head", (16, 128, 128, 256), 1, 19),
-        conv("yolo head", (32, 40, 40, 256), 1, 255),
-        conv("inception 1x7", (128, 17, 17, 160), (1, 7), 160),
-        conv("inception 7x1", (128, 17, 17, 160), (7, 1), 192),
-        conv("shufflenet", (128, 28, 28, 58), 1, 58),
-        depthwise("shufflenet", (128, 14, 14, 116), 3),
-        conv("wav2vec first", (8, 64000, 1), 10, 512, stride=5, padding=0),
-        conv("wav2vec", (8, 6400, 512), 3, 512, stride=2, padding=0),
-        conv("whisper", (16, 3000, 80), 3, 512),
-        depthwise("conformer", (32, 400, 256), 15),
-        conv("r3d", (8, 8, 28, 28, 128), 3, 128),
-        conv("r(2+1)d", (8, 16, 56, 56, 144), (3, 1, 1), 64),
-        conv("3d u-net", (2, 32, 32, 32, 64), 3, 128, stride=2),
-        depthwise("x3d", (8, 16, 14, 14, 216), 3),
-    ]
-    for size, c in [(56, 64), (28, 128), (14, 256), (7, 512)]:
-        found += [
-            conv("resnet", (64, size, size, c), 3, c),
-            conv("resnet", (64, size, size, c), 1, 4 * c),
-            conv("resnet", (64, size, size, 4 * c), 1, c),
-            conv("resnet", (64, 2 * size, 2 * size, c), 3, c, stride=2),
-            conv("resnet", (64, 2 * size, 2 * size, 2 * c), 1, 4 * c, stride=2),
-            conv("resnext", (64, size, size, 2 * c), 3, 2 * c, groups=32),
-            conv("regnet", (64, size, size, c * 3 // 2), 3, c * 3 // 2, groups=c // 16),
-            conv("densenet", (64, size, size, 128), 3, 32),
-            depthwise("convnext", (64, size, size, c * 3 // 2), 7),
-            conv(
-                "convnext", (64, 2 * size, 2 * size, c * 3 // 4), 2, c * 3 // 2, stride=2, padding=0
-            ),
-            conv("u-net", (8, 16384 // c, 16384 // c, c), 3, c),
-        ]
-    for size, c, k in [(112, 16, 3), (56, 24, 3), (28, 40, 5), (14, 112, 5), (7, 160, 3)]:
-        found += [
-            conv("mobilenet", (64, size, size, c), 1, 6 * c),
-            conv("mobilenet", (64, size, size, 6 * c), 1, c),
-            depthwise("mobilenet", (64, size, size, 6 * c), k),
-            depthwise("mobilenet", (64, size, size, 6 * c), k, stride=2),
-        ]
-    for size, c, k, d in [(64, 320, 3, 1), (32, 640, 7, 3), (16, 1280, 11, 5)]:
-        found += [
-            conv("diffusion", (8, size, size, c), 3, c),
-            conv("diffusion", (8, size, size, c), 3, c, stride=2),
-            conv("hifi-gan", (16, 128 * size, c // 10), k, c // 10, dilation=d),
-            conv("deeplab", (8, 33, 33, 512), 3, 256, dilation=d + 1),
-            conv("squeeze-excite", (64, 1, 1, c), 1, c // 16),
-        ]
-    return found
-
-
-def sweep(count: int = 100, seed: int = 0) -> list[Case]:
-    rng = random.Random(seed)
-    cases = []
-    for case in rng.sample(_layers(), count):
-        dtype, o = rng.choice(["bfloat16"] * 3 + ["float16", "float32"]), case.options
-        sizes = lambda values: "x".join(map(str, values))
-        name = f"{case.name} {sizes(case.shape)} {sizes(o['window'])}/{o['stride']}"
-        name += f" {'dw' if o['groups'] == case.shape[-1] > 1 else o['out']} {dtype}"
-        cases.append(replace(case, name=name, dtype=dtype))
-    return cases
-
-
-SUITES = {
-    "memory": MEMORY_BOUND,
-    "conv": CONVOLUTIONS,
-    "slow": SLOW_IN_XLA,
-    "others": OTHERS,
-    "sweep": sweep(),
-}

@@ -10,14 +10,14 @@ import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from jaxdnn._bench import cases, ops, steps, tensor_kernels
+from jaxdnn._bench import cases, ops, steps, sweep, tensor_kernels
 from jaxdnn._bench.result import Result
 from jaxdnn._tools import charts, machine
 
@@ -26,10 +26,20 @@ SUITES = {
     "conv": "common convolutions",
     "slow": "convolutions that plain JAX is slow at",
     "others": "other sizes, types and layouts",
-    "sweep": "100 convolutions of well-known networks",
+    "vision": "100 convolutions of well-known classifiers and U-Nets",
+    "sweep": "200 convolutions of audio, video, medical, detection and control networks",
     "training": "whole steps, with `accelerate`",
     "inference": "whole networks, with `accelerate`",
     "tensor": "jaxdnn.tensor and Adam, on a GPU only",
+}
+_SINGLE_OPS: dict[str, Sequence[Any]] = {
+    "memory": cases.MEMORY_BOUND,
+    "conv": cases.CONVOLUTIONS,
+    "slow": cases.SLOW_IN_XLA,
+    "others": cases.OTHERS,
+    "vision": sweep.vision(),
+    "sweep": sweep.across_fields(),
+    "tensor": tensor_kernels.CASES,
 }
 _NETWORK_SUITES = ("training", "inference")
 
@@ -47,6 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         choices=["xla", "eager", "compiled"],
         help="of single ops. By default plain JAX, and PyTorch's eager mode if it is installed",
+    )
+    add(
+        "--against",
+        type=Path,
+        metavar="FILE",
+        help="take the peers' times of single ops from an earlier --json, and run no peer",
     )
     add("--jobs", type=int, default=1, help="cases to compile at once, if the GPU holds them all")
     add("--kernels", action="store_true", help="list where each case's time goes, on a GPU")
@@ -94,7 +110,7 @@ def _cases(suite: str, on_gpu: bool) -> list[Any]:
     if suite in _NETWORK_SUITES:
         networks = steps.GPU_CASES if on_gpu else steps.CPU_CASES
         return [case for case in networks if case.training == (suite == "training")]
-    return list(tensor_kernels.CASES if suite == "tensor" else cases.SUITES[suite])
+    return list(_SINGLE_OPS[suite])
 
 
 def _run(suite: str, chosen: list[Any], args: argparse.Namespace, on_gpu: bool) -> Iterator[Result]:
@@ -103,8 +119,23 @@ def _run(suite: str, chosen: list[Any], args: argparse.Namespace, on_gpu: bool) 
     if suite == "tensor":
         return tensor_kernels.run(chosen, _has_torch(on_gpu))
     peers = ["xla"] + ["eager"] * _has_torch(on_gpu) if args.peers is None else args.peers
+    peers = [] if args.against else peers
     jobs = [(case, [p for p in peers if p == "xla" or case.has_torch_peer]) for case in chosen]
     return ops.on_a_gpu(jobs, args.jobs, args.kernels) if on_gpu else ops.on_the_cpu(jobs)
+
+
+def _kept_times(path: Path, device: str, names: list[str]) -> dict[str, dict[str, float]]:
+    """The seconds of each case in a file that `--json` wrote."""
+    try:
+        stored = json.loads(path.read_text())
+        kept, their_device = {r["case"]: r["seconds"] for r in stored["results"]}, stored["device"]
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        sys.exit(f"bench: {path} is not a file that --json wrote: {error!r}")
+    if their_device != device:
+        sys.exit(f"bench: {path} has the times of {their_device}, and this is {device}")
+    if missing := [name for name in names if name not in kept]:
+        sys.exit(f"bench: {path} has no times for {missing[0]!r}")
+    return kept
 
 
 def _summarise(results: list[Result]) -> None:
@@ -134,10 +165,12 @@ def main(args: argparse.Namespace) -> int:
 
     device = jax.devices()[0].device_kind if on_gpu else f"{os.cpu_count()} CPU cores"
     print(f"{device}, jax {jax.__version__}")
+    kept = _kept_times(args.against, device, names) if args.against else {}
     results: list[Result] = []
     with tempfile.TemporaryDirectory() as cache, tqdm(total=len(names), leave=False) as progress:
         os.environ.setdefault("JAXDNN_CACHE_DIR", cache)  # Compile times include the tuning.
         for result in (r for s, some in chosen.items() for r in _run(s, some, args, on_gpu)):
+            result = replace(result, seconds=kept.get(result.case, {}) | result.seconds)
             results.append(result)
             progress.write(str(result))
             progress.update()

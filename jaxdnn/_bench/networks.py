@@ -94,7 +94,7 @@ class UNet(_InFlax):
         return nn.Conv(16, (1, 1), dtype=x.dtype)(x)
 
 
-def _drawn(shapes: Any) -> Any:
+def drawn(shapes: Any) -> Any:
     rng = np.random.default_rng(0)
 
     def draw(like: Any) -> np.ndarray:
@@ -112,7 +112,7 @@ def in_flax(kind: Any, training: bool, **options: Any) -> Network:
         return logits, updated.get("batch_stats", {})
 
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((2, 32, 32, 3)))
-    return Network({"batch_stats": {}} | _drawn(shapes), apply)
+    return Network({"batch_stats": {}} | drawn(shapes), apply)
 
 
 def resnet50(training: bool) -> Network:

@@ -26,22 +26,24 @@ class InJax:
     """A case's arrays on the device, and its compiled steps."""
 
     def __init__(self, case: Case, with_xla: bool) -> None:
-        def array(shape: tuple[int, ...], dtype: str, seed: int) -> Any:
-            if peers_jax.channels_first(case) and len(shape) == 4:
-                shape = (shape[0], shape[3], *shape[1:3])
-            return jax.device_put(random_array(shape, dtype, seed))
-
         functions = {"jaxdnn": peers_jax.on_jaxdnn(case)}
         functions |= {"xla": peers_jax.in_plain_jax(case)} if with_xla else {}
-        args = [array(shape, dtype, seed) for seed, (shape, dtype) in enumerate(case.operands())]
+        args = [jax.device_put(random_array(*like, n)) for n, like in enumerate(case.operands())]
         shape = jax.eval_shape(functions["jaxdnn"], *args).shape
         args.insert(0, jax.device_put(random_array(shape, case.dtype, 9)))
-        self.steps = {}
-        for name, f in functions.items():
+        start = time.perf_counter()
+        self._lowered = {"jaxdnn": peers_jax.both_ways(functions.pop("jaxdnn")).lower(*args)}
+        self.compile_seconds = time.perf_counter() - start
+        self._lowered |= {n: peers_jax.both_ways(f).lower(*args) for n, f in functions.items()}
+        self._args = args
+
+    def compile(self) -> None:
+        """Apart from lowering, since XLA's tuning here and jaxdnn's trials there must not meet."""
+        args, self.steps = self._args, {}
+        for name, lowered in self._lowered.items():
             start = time.perf_counter()
-            self.steps[name] = partial(peers_jax.both_ways(f).lower(*args).compile(), *args)
-            if name == "jaxdnn":
-                self.compile_seconds = time.perf_counter() - start
+            self.steps[name] = partial(lowered.compile(), *args)
+            self.compile_seconds += (time.perf_counter() - start) * (name == "jaxdnn")
         sample = lambda results: [device_time.sample(r.ravel()).astype("float32") for r in results]
         self.sample = jax.jit(sample).lower(args).compile()
 
@@ -83,8 +85,9 @@ def _side_by_side(jobs: Sequence[Job], workers: Sequence[Any], kernels: bool) ->
         for i, (case, peers) in enumerate(jobs)
         if "compiled" in peers
     ]
+    built = [InJax(case, "xla" in peers) for case, peers in jobs]
     with ThreadPoolExecutor(8) as pool:
-        built = list(pool.map(lambda job: InJax(job[0], "xla" in job[1]), jobs))
+        list(pool.map(InJax.compile, built))
     for warm_up in warm_ups:
         warm_up.get()
 
@@ -122,9 +125,10 @@ def on_the_cpu(jobs: Sequence[Job]) -> Iterator[Result]:
     for case, peers in jobs:
         case = replace(case, shape=(max(2, case.shape[0] // 32), *case.shape[1:]), dtype="float32")
         in_jax = InJax(case, "xla" in peers)
+        in_jax.compile()
         steps: dict[str, Any] = dict(in_jax.steps)
         samples = in_jax.first_results()
         for peer in (p for p in peers if p != "xla"):
             steps[peer] = _in_torch("both_ways", case, peer == "compiled", "cpu")
-            samples[peer] = _in_torch("samples", steps[peer])
+            samples[peer] = _in_torch("samples", case, steps[peer])
         yield Result(case.name, _wall_seconds(steps), in_jax.details(samples))

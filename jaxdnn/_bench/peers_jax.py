@@ -5,18 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 import jaxdnn
 from jaxdnn._bench.cases import Case
 
 
-def channels_first(case: Case) -> bool:
-    return case.options.get("layout") == "channels_first"
-
-
 def on_jaxdnn(case: Case) -> Callable[..., Array]:
-    o, axis = dict(case.options), 1 if channels_first(case) else -1
+    o, axis = dict(case.options), 1 if case.channels_first else -1
     match case.kind:
         case "batch_norm":
             return lambda x, scale, bias, residual=None: jaxdnn.batch_norm(
@@ -47,7 +44,7 @@ def _normalise(x: Array, axes: tuple[int, ...]) -> Array:
 
 
 def in_plain_jax(case: Case) -> Callable[..., Array]:
-    o, first = case.options, channels_first(case)
+    o, first = case.options, case.channels_first
 
     def spatial(inner: Any, outer: Any) -> tuple[Any, ...]:
         return (outer, outer, inner, inner) if first else (outer, inner, inner, outer)
@@ -79,7 +76,8 @@ def in_plain_jax(case: Case) -> Callable[..., Array]:
 
     def conv(x: Array, w: Array) -> Array:
         axes = "DHW"[2 - x.ndim :]
-        numbers, strides = (f"N{axes}C", f"{axes}IO", f"N{axes}C"), [o["stride"]] * len(axes)
+        image, weight = (f"NC{axes}", f"OI{axes}") if first else (f"N{axes}C", f"{axes}IO")
+        numbers, strides = (image, weight, image), np.broadcast_to(o["stride"], len(axes)).tolist()
         if case.kind == "conv_transpose":
             padding = [(k - 1 - p,) * 2 for k, p in zip(o["window"], o["padding"])]
             return lax.conv_transpose(x, w, strides, padding, None, numbers, transpose_kernel=True)

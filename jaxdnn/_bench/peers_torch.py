@@ -1,4 +1,4 @@
-"""Each case in PyTorch, channels-last."""
+"""Each case in PyTorch, with its arrays in memory as the case has them."""
 
 from collections.abc import Callable
 from typing import Any
@@ -54,16 +54,19 @@ def _image(tensor: Any) -> Any:
 
 def both_ways(case: Case, compiled: bool, device: str = "cuda") -> Callable[[], Any]:
     args = [_tensor(*like, seed, device) for seed, like in enumerate(case.operands())]
-    if case.kind.startswith("conv"):
-        args = [_image(args[0]), _image(args[1].movedim(-1, 0).contiguous())]
-    else:
+    if not case.kind.startswith("conv"):
         narrow = case.kind != "batch_norm"
         args = [a.to(args[0].dtype) if narrow and a.ndim == 1 else _image(a) for a in args]
+    elif not case.channels_first:
+        args = [_image(args[0]), _image(args[1].movedim(-1, 0).contiguous())]
     args = [a.detach().requires_grad_() for a in args]
     f = _function(case)
     f = _steps.setdefault((case.name, compiled), torch.compile(f, dynamic=False) if compiled else f)
     y = f(*args)
-    cotangent = _image(_tensor(tuple(y.movedim(1, -1).shape), case.dtype, 9, device))
+    if case.channels_first:
+        cotangent = _tensor(tuple(y.shape), case.dtype, 9, device)
+    else:
+        cotangent = _image(_tensor(tuple(y.movedim(1, -1).shape), case.dtype, 9, device))
 
     def step() -> Any:
         y = f(*args)
@@ -91,16 +94,17 @@ def device_seconds(step: Callable[[], Any]) -> float:
     return device_time.median([(e.name, e.device_time / 1e6) for e in events], REPEATS)
 
 
-def samples(step: Callable[[], Any]) -> list[np.ndarray]:
+def samples(case: Case, step: Callable[[], Any]) -> list[np.ndarray]:
     """Of the result and of x's gradient."""
-    images = [r.detach().movedim(1, -1) if r.ndim > 2 else r.detach() for r in step()[:2]]
+    images = [r.detach() for r in step()[:2]]
+    images = [r if r.ndim < 3 or case.channels_first else r.movedim(1, -1) for r in images]
     return [device_time.sample(r.reshape(-1)).float().cpu().numpy() for r in images]
 
 
 def measure(case: Case, compiled: bool) -> tuple[float, list[np.ndarray]]:
     torch.backends.cudnn.benchmark = True
     step = both_ways(case, compiled)
-    measured = device_seconds(step), samples(step)
+    measured = device_seconds(step), samples(case, step)
     del step
     torch.cuda.empty_cache()
     return measured

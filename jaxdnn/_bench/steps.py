@@ -9,7 +9,7 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -19,7 +19,10 @@ import jaxdnn
 from jaxdnn._bench import device_time
 from jaxdnn._bench.result import Result
 
-_TIMED_RATE = 1e-5  # The random networks diverge at usual rates, without a warm-up.
+_TIMED_RATE = 1e-9  # The random networks diverge at usual rates, without a warm-up.
+_COMPILING_AT_ONCE = (
+    5  # XLA tunes on the GPU while it compiles, so more only get in each other's way.
+)
 _PEAK_RATE = 4e-3
 _CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
 
@@ -28,11 +31,15 @@ _CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_
 class Case:
     network: str
     batch: int
-    size: int = 224
+    sample: tuple[int, ...] = (224, 224, 3)
     dtype: str = "bfloat16"
     training: bool = True
     # "jaxdnn" is the unchanged model under `accelerate`, and "float32" judges the others' errors.
     variants: tuple[str, ...] = ("xla", "jaxdnn")
+
+    @property
+    def has_labels(self) -> bool:
+        return all(self.network != case.network for case in _FAMILIES)
 
     def __str__(self) -> str:
         mode = "training" if self.training else "inference"
@@ -43,18 +50,34 @@ _TRAINING = [
     Case("resnet50", 256, variants=("xla", "jaxdnn", "functions")),
     Case("resnet50", 32, variants=("xla", "jaxdnn", "functions", "float32")),
     Case("mobilenetv2", 256),
-    Case("unet_bn", 32, 256),
-    Case("unet_gn", 32, 256),
+    Case("unet_bn", 32, (256, 256, 3)),
+    Case("unet_gn", 32, (256, 256, 3)),
     Case("equinox_resnet18", 256, variants=("xla", "jaxdnn", "float32")),
+]
+# Those of families.py, at sizes that fill an H100. They have a squared error for a loss.
+_FAMILIES = [
+    Case("autoencoder", 4, (256, 256, 3)),
+    Case("diffusion_unet", 64, (64, 64, 3)),
+    Case("convnext", 128),
+    Case("efficientnet", 128),
+    Case("densenet", 128),
+    Case("regnet", 128),
+    Case("detector", 32, (640, 640, 3)),
+    Case("video_decoder", 1, (9, 48, 48, 16)),
+    Case("impala", 4096, (84, 84, 4)),
+    Case("codec", 16, (16384, 1)),
+    Case("unet3d", 2, (128, 128, 128, 1)),
 ]
 GPU_CASES = [
     *_TRAINING,
+    *_FAMILIES,
     *(Case("resnet50", batch, training=False) for batch in (1, 256)),
     *(
-        Case(c.network, c.batch // 4, c.size, "float32", False)
+        Case(c.network, c.batch // 4, c.sample, "float32", False)
         for c in _TRAINING
         if c is not _TRAINING[1]
     ),
+    *(replace(case, dtype="float32", training=False) for case in _FAMILIES),
 ]
 CPU_CASES = [
     Case(network, 8, dtype="float32", training=training)
@@ -66,22 +89,26 @@ CPU_CASES = [
 class Step:
     """Inference, or SGD with momentum on float32 weights."""
 
-    def __init__(self, case: Case, variant: str) -> None:
-        from jaxdnn._bench import networks
+    def __init__(self, case: Case, variant: str, turn: Any = None) -> None:
+        from jaxdnn._bench import families, networks
 
-        variables, apply = networks.NETWORKS[case.network](case.training)
+        if case.has_labels:
+            variables, apply = networks.NETWORKS[case.network](case.training)
+        else:
+            variables, apply = families.network(
+                case.network, case.sample, case.dtype, case.training
+            )
         apply = {
             "jaxdnn": jaxdnn.accelerate(apply),
             "functions": networks.resnet50_on_functions,
         }.get(variant, apply)
         rng, self.case = np.random.default_rng(1), case
-        images = jax.numpy.bfloat16(
-            rng.standard_normal((case.batch, case.size, case.size, 3), np.float32)
-        )
+        images = jax.numpy.bfloat16(rng.standard_normal((case.batch, *case.sample), np.float32))
         images = images.transpose(0, 3, 1, 2) if "equinox" in case.network else images
         images = images.astype("float32" if variant == "float32" else case.dtype)
-        shape = (case.batch, case.size, case.size) if "unet" in case.network else case.batch
-        labels_and_rate = jax.device_put((rng.integers(0, 16, shape), np.float32(_TIMED_RATE)))
+        shape = (case.batch, *case.sample[:-1]) if "unet" in case.network else case.batch
+        labels = rng.integers(0, 16, shape) if case.has_labels else None
+        labels_and_rate = jax.device_put((labels, np.float32(_TIMED_RATE)))
         self.data = (images, *labels_and_rate) if case.training else (images,)
         momentum = jax.tree.map(np.zeros_like, variables["params"]) if case.training else ()
         self.start = jax.device_get((variables, momentum))
@@ -93,9 +120,13 @@ class Step:
             step = jax.jit(lambda state, images: ((), apply(state[0], images)[0]))
         start = time.perf_counter()
         lowered = step.lower(self.state, *self.data)
-        self.programs = [lowered.compile()]
         self.compile_seconds = time.perf_counter() - start
-        if variant == "xla" and jax.default_backend() == "gpu":
+        with turn or contextlib.nullcontext():
+            start = time.perf_counter()
+            self.programs = [lowered.compile()]
+            self.compile_seconds += time.perf_counter() - start
+        # In the other families' steps, the host is far ahead of the device.
+        if variant == "xla" and jax.default_backend() == "gpu" and case.has_labels:
             self.programs.append(lowered.compile({"xla_gpu_enable_command_buffer": _CAPTURED}))
 
     def advance(self, program: int = 0) -> Any:
@@ -155,9 +186,13 @@ def _train(apply: Any, state: Any, images: Any, labels: Any, rate: Any) -> Any:
 
     def loss(params: Any) -> Any:
         logits, stats = apply(variables | {"params": params}, images)
-        return optax.softmax_cross_entropy_with_integer_labels(
-            logits.astype("float32"), labels
-        ).mean(), stats
+        logits = logits.astype("float32")
+        if labels is None:
+            targets = jax.numpy.arange(logits.shape[-1], dtype="float32") % 3
+            return jax.numpy.square(
+                logits - jax.lax.broadcast_to_rank(targets, logits.ndim)
+            ).mean(), stats
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean(), stats
 
     (value, stats), grads = jax.value_and_grad(loss, has_aux=True)(variables["params"])
     momentum = jax.tree.map(lambda m, g: 0.9 * m + g, momentum, grads)
@@ -193,9 +228,9 @@ def _compare(case: Case, workers: dict[str, Any], kernels: bool) -> Result:
     """The error is that of the gradient, or of the logits, against float32 or else plain JAX."""
     firsts = {name: worker.apply(_call, ["first"]) for name, worker in workers.items()}
     timed = {name: worker for name, worker in workers.items() if name != "float32"}
-    steps = 1 if case in CPU_CASES else max(6, 200 // case.batch)
+    steps = 1 if case in CPU_CASES else max(6, 200 // case.batch * case.has_labels)
     turn = lambda: {n: w.apply(_call, ["seconds", steps]) for n, w in timed.items()}
-    rounds = [turn() for _ in range(15 if case.batch == 1 else 5)]  # The host's pace is uneven.
+    rounds = [turn() for _ in range(15 if steps == 200 else 5)]  # The host's pace is uneven.
     seconds = {n: min(map(statistics.median, zip(*(r[n] for r in rounds)))) for n in timed}
     exact = firsts.get("float32", firsts["xla"])["checked"]
     error = lambda checked: float(np.linalg.norm(checked - exact) / np.linalg.norm(exact))
@@ -213,14 +248,18 @@ def _compare(case: Case, workers: dict[str, Any], kernels: bool) -> Result:
 
 
 def run(cases: Sequence[Case], together: int, kernels: bool) -> Iterator[Result]:
-    pool = multiprocessing.get_context("spawn").Pool
+    context = multiprocessing.get_context("spawn")
+    pool = context.Pool
     for first in range(0, len(cases), together):
         with contextlib.ExitStack() as stack:
+            turn = stack.enter_context(context.Manager()).Semaphore(_COMPILING_AT_ONCE)
             workers = {
                 case: {name: stack.enter_context(pool(1)) for name in case.variants}
                 for case in cases[first : first + together]
             }
-            jobs = [(w, (case, name)) for case in workers for name, w in workers[case].items()]
+            jobs = [
+                (w, (case, name, turn)) for case in workers for name, w in workers[case].items()
+            ]
             for build in [worker.apply_async(_build, args) for worker, args in jobs]:
                 build.get()
             for case, group in workers.items():
