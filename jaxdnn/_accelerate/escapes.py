@@ -8,7 +8,6 @@ trace, and that output's value takes the tracer's place afterwards.
 
 import functools
 import gc
-import itertools
 import sys
 import threading
 import types
@@ -90,9 +89,12 @@ def _items_of(value: Any, most: int | None) -> Iterator[_Slot]:
     """The last ones of a dict, list or deque, since that is where a function adds its own."""
     for kind in (kind for kind in (dict, list, deque) if issubclass(type(value), kind)):
         base: Any = kind  # A subclass's own methods may do anything.
-        keys = base.__reversed__(value) if kind is dict else range(base.__len__(value))[::-1]
-        for key in list(itertools.islice(keys, most)):
-            if not issubclass(type(item := base.__getitem__(value, key)), _HOLD_NOTHING):
+        # They are copied in one step, since a data loader's thread may be changing them.
+        copied = list(dict.items(value) if kind is dict else base.__iter__(value))
+        first = max(len(copied) - (most or len(copied)), 0)
+        items = copied[first:] if kind is dict else enumerate(copied[first:], first)
+        for key, item in items:
+            if not issubclass(type(item), _HOLD_NOTHING):
                 yield _Slot(base.__setitem__, value, key, item)
 
 
