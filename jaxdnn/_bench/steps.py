@@ -38,6 +38,16 @@ class Case:
     variants: tuple[str, ...] = ("xla", "jaxdnn")
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """That of the input. Equinox has its channels first."""
+        *size, channels = self.sample
+        return (
+            (self.batch, channels, *size)
+            if "equinox" in self.network
+            else (self.batch, *self.sample)
+        )
+
+    @property
     def has_labels(self) -> bool:
         return all(self.network != case.network for case in _FAMILIES)
 
@@ -86,25 +96,27 @@ CPU_CASES = [
 ]
 
 
+def network_of(case: Case) -> Any:
+    from jaxdnn._bench import families, networks  # They need the optional frameworks.
+
+    if case.has_labels:
+        return networks.NETWORKS[case.network](case.training)
+    return families.network(case.network, case.sample, case.dtype, case.training)
+
+
 class Step:
     """Inference, or SGD with momentum on float32 weights."""
 
     def __init__(self, case: Case, variant: str, turn: Any = None) -> None:
-        from jaxdnn._bench import families, networks
+        from jaxdnn._bench import networks
 
-        if case.has_labels:
-            variables, apply = networks.NETWORKS[case.network](case.training)
-        else:
-            variables, apply = families.network(
-                case.network, case.sample, case.dtype, case.training
-            )
+        variables, apply = network_of(case)
         apply = {
             "jaxdnn": jaxdnn.accelerate(apply),
             "functions": networks.resnet50_on_functions,
         }.get(variant, apply)
         rng, self.case = np.random.default_rng(1), case
-        images = jax.numpy.bfloat16(rng.standard_normal((case.batch, *case.sample), np.float32))
-        images = images.transpose(0, 3, 1, 2) if "equinox" in case.network else images
+        images = jax.numpy.bfloat16(rng.standard_normal(case.shape, np.float32))
         images = images.astype("float32" if variant == "float32" else case.dtype)
         shape = (case.batch, *case.sample[:-1]) if "unet" in case.network else case.batch
         labels = rng.integers(0, 16, shape) if case.has_labels else None
