@@ -1,5 +1,6 @@
 """Small calls of odd sizes, whose values and gradients between them reach every FFI target."""
 
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -10,7 +11,8 @@ import jaxdnn
 from jaxdnn import optim, tensor
 from jaxdnn._core import ffi, library
 from jaxdnn._nvrtc.launch import Target
-from support import normal, with_gradients
+from jaxdnn._ops.conv.candidates import conv3x3
+from support import has_wgmma, normal, only_candidate, with_gradients
 
 
 def _conv_batch_norm(x, w, implementation):
@@ -93,6 +95,7 @@ def calls(implementation, dtype="float32", channels=32):
         }
     if implementation != "cudnn" and dtype == "bfloat16":
         found["3x3"] = partial(jaxdnn.conv, padding=1), x[:1, :, :7], weight(3, 3, c, 24), row[:24]
+        found["few channels"] = jaxdnn.conv, x[:1, ..., :3], weight(3, 3, 3, 5)
         found["norm by covariance"] = _conv_batch_norm, x, weight(1, 1, c, 96)
         found["first layer"] = _conv_batch_norm, x[..., :3], weight(3, 3, 3, 64)
     bind = partial(partial, implementation=implementation)
@@ -119,6 +122,8 @@ def custom_calls(platform, *kinds):
         return run(call, *operands)
 
     with mock.patch.object(ffi.CustomCall, "__call__", record):
-        for f, args in (call for kind in kinds for call in calls(*kind).values()):
-            f.trace(*args).lower(lowering_platforms=({"gpu": "cuda"}.get(platform, platform),))
+        for name, (f, args) in (item for kind in kinds for item in calls(*kind).items()):
+            # At so small a size, the implicit GEMM is the faster.
+            with only_candidate(conv3x3) if name == "3x3" and has_wgmma() else nullcontext():
+                f.trace(*args).lower(lowering_platforms=({"gpu": "cuda"}.get(platform, platform),))
     return list(found)

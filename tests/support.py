@@ -6,8 +6,10 @@ import pstats
 import re
 import subprocess
 import sys
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ import numpy as np
 import pytest
 
 from jaxdnn._core import device
+from jaxdnn._ops.conv.ops import CONV
 
 cases = pytest.mark.parametrize
 DTYPES = ["float32", "bfloat16", "float16", "float64"]
@@ -42,6 +45,15 @@ def implementations(op):
 def each_implementation(op, without=()):
     named = lambda i: i if isinstance(i, str) else i.values[0]
     return cases("implementation", [i for i in implementations(op) if named(i) not in without])
+
+
+@contextmanager
+def only_candidate(module):
+    """What is lowered inside has this one way to run a convolution."""
+    with ExitStack() as stack:
+        for result, op in CONV.items():
+            stack.enter_context(mock.patch.object(op, "candidates", [module.CANDIDATE(result)]))
+        yield
 
 
 def has_wgmma():

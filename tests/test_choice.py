@@ -11,7 +11,7 @@ from layers import block, grad, inputs, scan
 from support import cases, normal, python, targets, with_gradients
 
 on_gpu = partial(targets, platform="cuda")
-CONVS = {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}
+CONVS = {"implicit_gemm", "implicit_gemm_dx", "implicit_gemm_dw"}
 
 
 def test_a_training_step_runs_kernels_in_both_passes():
@@ -23,8 +23,8 @@ def test_a_training_step_runs_kernels_in_both_passes():
 
 def test_a_gradient_that_nobody_asked_for_is_not_computed():
     x, w, *_ = (a.astype("bfloat16") for a in inputs())
-    assert on_gpu(jax.grad(lambda w: jaxdnn.conv(x, w).sum()), w) == {"cudnn_conv_dw"}
-    assert on_gpu(jax.grad(lambda x: jaxdnn.conv(x, w).sum()), x) == {"cudnn_conv_dx"}
+    assert on_gpu(jax.grad(lambda w: jaxdnn.conv(x, w).sum()), w) == {"implicit_gemm_dw"}
+    assert on_gpu(jax.grad(lambda x: jaxdnn.conv(x, w).sum()), x) == {"implicit_gemm_dx"}
 
 
 def test_per_example_weight_gradients_are_one_launch():
@@ -49,10 +49,10 @@ def test_explain_lists_each_call_and_runs_nothing():
     x = jax.ShapeDtypeStruct((4, 20, 20, 3), "bfloat16")
     report = jaxdnn.explain(step, x, normal(7, 7, 3, 8), "relu", platform="cuda")
     conv, norm = report.rows
-    assert (conv.op, conv.implementation, conv.fused) == ("conv", "cudnn", ("relu",))
-    assert "space-to-depth" in conv.reason and conv.shapes == "bf16[4,20,20,3] -> bf16[4,7,7,8]"
+    assert (conv.op, conv.implementation, conv.fused) == ("conv", "native", ("relu",))
+    assert "implicit GEMM" in conv.reason and conv.shapes == "bf16[4,20,20,3] -> bf16[4,7,7,8]"
     assert (norm.op, norm.implementation) == ("batch_norm", "xla") and "where" in norm.reason
-    assert "space-to-depth" in str(report) and report._repr_html_().count("<tr>") == 3
+    assert "implicit GEMM" in str(report) and report._repr_html_().count("<tr>") == 3
 
 
 def test_explain_sees_the_backward_pass_and_inside_control_flow():
@@ -120,7 +120,8 @@ def test_the_environment_gives_the_defaults(value, output):
 
 def test_matmul_precision_reaches_the_definition_and_cudnn():
     def lowered(precision, platform):
-        f = jax.default_matmul_precision(precision)(with_gradients(jaxdnn.conv))
+        conv = partial(jaxdnn.conv, implementation="cudnn" if platform == "cuda" else None)
+        f = jax.default_matmul_precision(precision)(with_gradients(conv))
         return jax.jit(f).trace(*inputs()[:2]).lower(lowering_platforms=(platform,)).as_text()
 
     assert lowered("highest", "tpu").count("precision HIGHEST") >= 6

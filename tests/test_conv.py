@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import jaxdnn
 from drawing import drawn
 from jaxdnn._core import device
+from jaxdnn._ops.conv.candidates import conv3x3
 from reference import ACTIVATIONS, F, check, in_layout, through_first, torch
 from support import (
     DTYPES,
@@ -16,6 +17,7 @@ from support import (
     cases,
     each_implementation,
     normal,
+    only_candidate,
     targets,
     wide,
     with_gradients,
@@ -254,7 +256,8 @@ def test_3x3_on_hopper(dtype, x_shape, outputs, padding, fused, activation):
     if not device.current().has_wgmma:
         pytest.skip("it needs a Hopper card")
     options = dict(padding=padding, fused=fused, activation=activation)
-    check_conv(jaxdnn.conv, x_shape, (outputs, x_shape[1], 3, 3), "native", dtype, **options)
+    with only_candidate(conv3x3):
+        check_conv(jaxdnn.conv, x_shape, (outputs, x_shape[1], 3, 3), "native", dtype, **options)
 
 
 @cases(

@@ -84,7 +84,7 @@ def test_every_form_gives_the_same_result(name, implementation):
         listed = list(distinct(*args))
         assert len(listed) <= MOST_FORMS
         tried.add(number < len(listed))
-        return [listed[min(number, len(listed) - 1)]]
+        yield listed[min(number, len(listed) - 1)]
 
     for number in range(MOST_FORMS):
         tried.clear()
@@ -125,7 +125,9 @@ def card():
         yield module
 
 
-DILATED = partial(jaxdnn.conv, dilation=3, padding="same", precision="default")
+DILATED = partial(
+    jaxdnn.conv, dilation=3, padding="same", precision="default", implementation="cudnn"
+)
 SHAPES = [jax.ShapeDtypeStruct(s, "float32") for s in [(32, 1024, 512), (5, 512, 512)]]
 LARGE = 200 * 2**20
 

@@ -13,9 +13,8 @@ from support import cases
 
 pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
 CALLS = every_kernel.calls("native", "bfloat16")
-_CHOSEN = every_kernel.calls(None, "bfloat16")
-for name in ("conv", "small layer"):  # Their native kernels are not for this size.
-    CALLS[name] = _CHOSEN[name]
+# Its native kernel is not for this size.
+CALLS["small layer"] = every_kernel.calls(None, "bfloat16")["small layer"]
 del CALLS["first layer"]  # Its result is 21 times its input.
 
 

@@ -7,6 +7,7 @@ import random
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -20,10 +21,8 @@ import torch.nn.functional as F
 import emulator
 import jaxdnn
 from jaxdnn._core import device
-from jaxdnn._nvrtc.launch import Target
 from jaxdnn._ops.conv.candidates import implicit_gemm
-from jaxdnn._ops.conv.ops import CONV
-from support import both_ways, cases, targets
+from support import both_ways, cases, normal, only_candidate, targets
 from test_nvrtc import CARDS, assert_all_compile, collected
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
@@ -53,7 +52,8 @@ class Case(NamedTuple):
         return *self.window, self.shape[-1] // self.groups, self.outputs
 
     def conv(self, x, w, *bias, **more):
-        return jaxdnn.conv(x, w, *bias, **self.options, **more, implementation="native")
+        options = self.options | more | dict(precision="default", implementation="native")
+        return jaxdnn.conv(x, w, *bias, **options)
 
     def in_torch(self, x, w):
         options = self.options
@@ -77,6 +77,9 @@ KINDS = {
     "a stride beyond the window": Case((2, 15, 14, 24), (1, 2), 136, stride=3),
     "cropping": Case((2, 16, 15, 6), (2, 3), 10, padding=((-2, 5), (4, -1)), dtype="float16"),
     "wide": Case((1, 9, 10, 200), (3, 3), 144),
+    "a line longer than a box": Case((3, 2, 530, 16), (2, 5), 32, stride=(1, 2)),
+    "TF32": Case((2, 13, 12, 40), (3, 3), 24, stride=(2, 1), groups=2, dtype="float32"),
+    "few channels in TF32": Case((3, 13, 21, 3), (3, 3), 18, dtype="float32"),
 }
 
 
@@ -94,33 +97,24 @@ def random_case(seed):
         axes.append((size, window, stride, dilation, (low, high)))
     sizes, window, stride, dilation, padding = zip(*axes)
     shape = choose([1, 2, 5]), *sizes, groups * choose(widths)
-    dtype = choose(["bfloat16", "float16"])
+    dtype = choose(["bfloat16", "float16"]) if seed % 5 else "float32"
     return Case(shape, window, groups * choose(widths), stride, dilation, groups, padding, dtype)
 
 
 @contextmanager
-def offered():
-    """As the only candidate."""
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(implicit_gemm, "IS_OFFERED", True))
-        stack.enter_context(mock.patch.object(Target, "names", set()))
-        for result, op in CONV.items():
-            stack.enter_context(
-                mock.patch.object(op, "candidates", [implicit_gemm.CANDIDATE(result)])
-            )
-        yield
+def running(seed=None, **traits):
+    """By default on a card so small that each block has several tiles. A seed picks any plan."""
+    fastest = implicit_gemm._fastest
 
-
-@contextmanager
-def running(seed=None):
-    """On a card so small that each block has several tiles. A seed picks any of the plans."""
-
-    def planned(card, problem, most_shares):
-        ranked = implicit_gemm.ranked_plans(replace(card, multiprocessors=2), problem, most_shares)
-        return ranked[0] if seed is None else random.Random(seed).choice(ranked)
+    def planned(card, problem, most_partials):
+        card = replace(card, **dict(multiprocessors=2) | traits)
+        if seed is None:
+            return fastest(card, problem, most_partials)
+        plans = [*implicit_gemm.space(card, problem, most_partials)]
+        return 0, random.Random(seed).choice(plans)
 
     with ExitStack() as stack:
-        stack.enter_context(offered())
+        stack.enter_context(only_candidate(implicit_gemm))
         stack.enter_context(mock.patch.object(implicit_gemm, "_fastest", planned))
         if not ON_GPU:
             stack.enter_context(emulator.emulating(device.CARDS["H100"]))
@@ -133,26 +127,49 @@ def integers(*shapes):
 
 
 def assert_exact(f, in_torch, arrays, dtype):
-    """f's value and its gradients."""
+    """f's value and its gradients. In float32, the kernel has none for the weights."""
     tensors = [torch.tensor(a, requires_grad=True) for a in arrays]
     y = in_torch(*tensors)
     (dy,) = integers(y.shape)
     wanted = y.detach(), *torch.autograd.grad(y, tensors, torch.tensor(dy))
-    got = jax.jit(both_ways(f))(*(jnp.asarray(a, dtype) for a in (dy, *arrays)))
+    given = [jnp.asarray(a, dtype) for a in (dy, *arrays)]
+    if dtype == "float32":
+        f, wanted = partial(f, w=given.pop()), wanted[:2]
+    got = jax.jit(both_ways(f))(*given)
     for i, (a, b) in enumerate(zip(jax.tree.leaves(got), wanted, strict=True)):
         rounded = b.numpy().astype(a.dtype)
         np.testing.assert_array_equal(np.float64(a), np.float64(rounded), f"result {i}")
 
 
-def check(case, seed=None):
-    with running(seed):
+def check(case, seed=None, **traits):
+    with running(seed, **traits):
         assert_exact(case.conv, case.in_torch, integers(case.shape, case.weights), case.dtype)
 
 
 @pytest.mark.slow
-@cases("kind", ["few channels", "groups of 12", "a long strided window"])
+@cases("kind", ["a stem", "groups of 12", "a long strided window", "TF32"])
 def test_all_passes_are_exact(kind):
     check(KINDS[kind])
+
+
+@pytest.mark.exhaustive
+@cases("dtype", ["bfloat16", "float32"])
+def test_few_tiles_share_out_their_depth(dtype):
+    with collected() as found:
+        check(Case((2, 4, 4, 1024), (3, 3), 40, dtype=dtype), multiprocessors=16)
+    assert any("kSplitsDepth = 1" in variant for variant in found)
+
+
+@pytest.mark.exhaustive
+@cases("kind", ["TF32", "few channels in TF32"])
+def test_tf32_is_rounded_to_the_nearest(kind):
+    """Cutting the low bits off would shrink these sums by 7 parts in 10,000."""
+    case = KINDS[kind]
+    x, w = np.abs(normal(*case.shape)), np.abs(normal(*case.weights))
+    with running():
+        y = np.float64(jax.jit(case.conv)(x, w))
+    errors = y / case.in_torch(torch.tensor(x).double(), torch.tensor(w).double()).numpy() - 1
+    assert abs(errors.mean()) < 5e-5 and np.abs(errors).max() < 1e-3
 
 
 @pytest.mark.exhaustive
@@ -165,11 +182,17 @@ def test_each_kind_of_convolution_is_exact_under_any_plan(kind, seed):
 @pytest.mark.exhaustive
 @cases("seed", range(90))
 def test_random_convolutions_are_exact_under_any_plan(seed):
-    check(random_case(seed), seed)
+    check(random_case(seed), seed, multiprocessors=2 if seed % 4 else 40)
 
 
 @pytest.mark.exhaustive
-@cases("kind", ["few channels", "a last layer", "groups of 12", "wide"])
+@cases("seed", range(30))
+def test_the_kernels_for_other_cards_are_exact(seed):
+    check(random_case(100 + seed), seed, capability=80)
+
+
+@pytest.mark.exhaustive
+@cases("kind", ["few channels", "a last layer", "groups of 12", "wide", "TF32"])
 def test_an_epilogue_is_fused(kind):
     case = KINDS[kind]
     y = jax.eval_shape(case.conv, *integers(case.shape, case.weights))
@@ -219,7 +242,7 @@ def test_past_2_to_the_31_elements(channels):
         a.astype(jnp.bfloat16) for a in integers(case.shape[1:], case.weights, case.shape[1:])
     )
     last = lambda a: jnp.zeros(case.shape, a.dtype).at[-1].set(a)
-    with offered():
+    with only_candidate(implicit_gemm):
         y, (dx, dw) = jax.jit(both_ways(case.conv))(last(dy), last(x), w)
     tensors = [torch.tensor(np.float64(a), requires_grad=True) for a in (x[None], w)]
     wanted = case.in_torch(*tensors)
@@ -237,14 +260,10 @@ def lowered_targets(case):
 @pytest.mark.slow
 @cases("card, kind", [*zip(CARDS, ["groups of 12", "wide", "one channel in 3-d"])])
 def test_its_variants_compile(card, kind):
-    with offered(), device.imagining(device.CARDS[card]), collected() as found:
+    with only_candidate(implicit_gemm), device.imagining(device.CARDS[card]), collected() as found:
         names = lowered_targets(KINDS[kind])
     assert names == {"implicit_gemm", "implicit_gemm_dx", "implicit_gemm_dw"}
     assert_all_compile(found, card)
-
-
-def test_it_is_not_offered_to_users():
-    assert not any("implicit" in name for name in lowered_targets(KINDS["few channels"]))
 
 
 @cases(
@@ -256,7 +275,7 @@ def test_it_is_not_offered_to_users():
     ],
 )
 def test_what_it_cannot_take_is_refused(case, cause):
-    with offered(), pytest.raises(NotImplementedError, match=cause):
+    with only_candidate(implicit_gemm), pytest.raises(NotImplementedError, match=cause):
         lowered_targets(case)
 
 

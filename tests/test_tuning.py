@@ -61,7 +61,8 @@ def tuning_log(code, **env):
 def test_winners_are_checked_and_faulty_engines_are_skipped(tmp_path):
     code = """
 x, w = jnp.ones((2, 16, 16, 16, 32), "bfloat16"), jnp.ones((3, 3, 3, 32, 32), "bfloat16")
-jax.block_until_ready(jax.jit(support.with_gradients(jaxdnn.conv))(x, w))
+conv = lambda x, w: jaxdnn.conv(x, w, implementation="cudnn")
+jax.block_until_ready(jax.jit(support.with_gradients(conv))(x, w))
 """
     lines, _ = tuning_log(code, JAXDNN_CACHE_DIR=str(tmp_path))
     assert len(lines) >= 3 and all("agrees with" in line for line in lines)
@@ -71,7 +72,9 @@ jax.block_until_ready(jax.jit(support.with_gradients(jaxdnn.conv))(x, w))
 @cases("autotune", [True, False])
 def test_a_dilated_convolution_is_not_left_to_the_slowest_engine(autotune):
     x, w = jax.device_put((normal(32, 1024, 512), normal(5, 512, 512, scale=0.02)))
-    conv = partial(jaxdnn.conv, dilation=8, padding="same", precision="default")
+    conv = partial(
+        jaxdnn.conv, dilation=8, padding="same", precision="default", implementation="cudnn"
+    )
     with jaxdnn.config(autotune=autotune):
         dilated, dense = (
             jaxdnn.profile(with_gradients(f), x, w) for f in (conv, partial(conv, dilation=1))
@@ -85,7 +88,8 @@ def test_a_batch_that_fills_the_card_starts_at_once(tmp_path):
     code = """
 spare = jax.devices()[0].memory_stats()["bytes_limit"] - 9 * 2**30
 ballast, x = jnp.zeros(spare // 4), jnp.ones((2**11, 64, 64, 256), "bfloat16")
-f = jax.jit(lambda x: jaxdnn.conv(x, jnp.ones((2, 2, 256, 256)), padding="same"))
+w = jnp.ones((2, 2, 256, 256))
+f = jax.jit(lambda x: jaxdnn.conv(x, w, padding="same", implementation="cudnn"))
 jax.block_until_ready((ballast, x, f(x[:1])))
 start = time.time()
 print(float(f(x).block_until_ready()[-1, 0, 0, 0]), time.time() - start)
@@ -101,7 +105,8 @@ def test_a_search_without_room_for_the_first_suggestion_is_not_kept(tmp_path):
     code = """
 import ctypes
 x, w = jnp.ones((4096, 42, 42, 16)), jnp.ones((3, 3, 16, 16))
-f = jax.jit(lambda x, w: jaxdnn.conv(x, w, padding=1, precision="default")).lower(x, w).compile()
+options = dict(padding=1, precision="default", implementation="cudnn")
+f = jax.jit(lambda x, w: jaxdnn.conv(x, w, **options)).lower(x, w).compile()
 cuda, context = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
 free, total, ballast = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_void_p()
 assert not cuda.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)

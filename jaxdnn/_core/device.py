@@ -35,6 +35,11 @@ class Device:
         """Whether to use Hopper's asynchronous tensor cores, with its TMA."""
         return self.capability == 90 and "JAXDNN_GENERAL_KERNELS" not in os.environ
 
+    @property
+    def tensor_rate(self) -> int:
+        """The half-precision FLOPs of one multiprocessor in a cycle."""
+        return _FLOPS_PER_CYCLE.get(self.capability, _FLOPS_PER_CYCLE_OF_OTHERS)
+
     def copying(self, size: float) -> float:
         """The least microseconds in which `size` bytes can be read or written."""
         bytes_per_microsecond = 2 * self.memory_bits / 8 * self.memory_kilohertz / 1e3
@@ -42,9 +47,13 @@ class Device:
 
     def multiplying(self, flops: float, itemsize: int = 2) -> float:
         """The least microseconds on tensor cores, which are slower for wider elements."""
-        per_cycle = _FLOPS_PER_CYCLE.get(self.capability, _FLOPS_PER_CYCLE_OF_OTHERS)
-        flops_per_microsecond = per_cycle * self.multiprocessors * self.kilohertz / 1e3
+        flops_per_microsecond = self.tensor_rate * self.multiprocessors * self.kilohertz / 1e3
         return flops * itemsize / 2 / (_SHARE_OF_ARITHMETIC * flops_per_microsecond)
+
+
+def overlapping(*times: float, power: int = 3) -> float:
+    """The time of units that work at once. The lower the power, the worse they overlap."""
+    return sum([time**power for time in times]) ** (1 / power)
 
 
 # The SXM models.

@@ -88,15 +88,15 @@ class Program:
         """A kernel's results, with those that share a buffer under each of their names."""
         return {**out, **{name: out[owner] for name, owner in self._owners.items()}}
 
-    def parameter(self, name: str) -> Value:
-        """The kernel's `Fused`, whose type gets this name."""
+    def parameter(self, name: str, element: str = "T") -> Value:
+        """The kernel's `Fused`, whose type gets this name, for tensors of the type `element`."""
         fields = dict(
-            tensors=pointers("T", self.tensors),
+            tensors=pointers(element, self.tensors),
             by_channel=pointers("A", self.by_channel),
-            results=pointers("T", self.results),
+            results=pointers(element, self.results),
             mask=pointer("uint8_t", "mask" if self.reads_mask or self.writes_mask else None),
         )
-        declaration = f"{self._code(name)}\nusing {name} = Fused<T, {name}Code>;"
+        declaration = f"{self._code(name)}\nusing {name} = Fused<{element}, {name}Code>;"
         return parameters.declared(name, declaration, fields)
 
     def _code(self, name: str) -> str:

@@ -17,6 +17,7 @@ from jaxdnn._nvrtc.parameters import WORKSPACE, Binding, Field
 
 _TYPES = dict(float32="float", float64="double", float16="__half", bfloat16="__nv_bfloat16")
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+_MOST_AXES = 5  # Of a tensor map.
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ def _padded(values: Sequence[int], count: int, filler: int) -> list[int]:
 
 def _encoded(binding: Binding, buffers: list[str]) -> list[int]:
     buffer = -1 if binding.buffer == WORKSPACE else buffers.index(binding.buffer)
-    sizes, box = _padded(binding.sizes, 4, 0), _padded(binding.box, 4, 0)
-    return [binding.kind, binding.offset, buffer, len(binding.sizes), *sizes, *box]
+    axes = (binding.sizes, binding.box, binding.steps)
+    tensor_map = [n for each in axes for n in _padded(each, _MOST_AXES, 0)]
+    return [binding.kind, binding.offset, buffer, len(binding.sizes), *tensor_map]
 
 
 def _attributes(site: Site, launch: Launch, buffers: list[str]) -> dict[str, Any]:

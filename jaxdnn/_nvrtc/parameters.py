@@ -19,6 +19,7 @@ class Binding(NamedTuple):
     buffer: str = WORKSPACE
     sizes: tuple[int, ...] = ()
     box: tuple[int, ...] = ()
+    steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -68,9 +69,12 @@ def pointers(element: str, buffers: Sequence[str]) -> Value:
     return array([pointer(element, name) for name in buffers] or [pointer(element, None)])
 
 
-def tensor_map(buffer: str | None, shape: Sequence[int], box: Sequence[int]) -> Value:
-    """For TMA to copy boxes of a buffer of 16-bit elements. A box has rows of 64 of those."""
-    binding = buffer and Binding(_TENSOR_MAP, 0, buffer, (*shape[::-1],), (*box[::-1],))
+def tensor_map(
+    buffer: str | None, shape: Sequence[int], box: Sequence[int], steps: Sequence[int] = ()
+) -> Value:
+    """For TMA to copy boxes whose elements lie `steps` apart. A box's row has at most 128 bytes."""
+    fastest_first = (tuple(reversed(axes)) for axes in (shape, box, steps or [1] * len(box)))
+    binding = buffer and Binding(_TENSOR_MAP, 0, buffer, *fastest_first)
     header = '#include "cuda/arch/tma.cuh"'
     return Value("TensorMap", bytes(128), 64, (binding,) if binding else (), (header,))
 

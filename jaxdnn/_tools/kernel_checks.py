@@ -88,7 +88,9 @@ _IMAGES, _ROWS, _BOTH = (4, 16, 16, 32), (3, 50_304), ("native", "cudnn")
 FAMILIES = {
     "convolution": Family(partial(_conv, activation="silu"), [(2, 9, 8), (3, 8, 8), (8,)], _BOTH),
     "depthwise": Family(partial(_conv, groups=32), [_IMAGES, (3, 3, 1, 32)]),
-    "3x3": Family(_conv, [_IMAGES, (3, 3, 32, 64)], dtype="bfloat16"),
+    "3x3": Family(_conv, [(33, 64, 32, 64), (3, 3, 64, 64)], dtype="bfloat16"),
+    "implicit GEMM": Family(_conv, [_IMAGES, (5, 5, 32, 32)], dtype="bfloat16"),
+    "few channels": Family(_conv, [(4, 16, 16, 3), (3, 3, 3, 16)], dtype="bfloat16"),
     "1x1": Family(_conv, [_IMAGES, (1, 1, 32, 64), (64,)], dtype="bfloat16"),
     "small layer": Family(
         _small_layer,

@@ -1,7 +1,7 @@
 """Runs kernels that are specialised at run time on the CPU, thread by thread.
 
 It checks a kernel's indices, barriers and fragments, and says nothing of its speed or of the
-hardware. It knows `mma.sync`, `ldmatrix`, `cp.async` and `wgmma` from registers, and not TMA.
+hardware. It knows `mma.sync`, `ldmatrix`, `cp.async`, rings, TMA's loads and `wgmma` from registers.
 """
 
 import ctypes
@@ -20,7 +20,7 @@ from jaxdnn._core import choice, device, ffi, library
 from jaxdnn._nvrtc import parameters, variants
 
 _MARGIN = 4096  # Bytes of NaN on each side of a buffer.
-_BINDING = 12  # The integers of one.
+_BINDING = 19  # The integers of one.
 # Without the last, all variants would share the emulator's variables.
 _FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 _ENTRY = """
@@ -28,7 +28,9 @@ _ENTRY = """
 #include "{template}"
 extern "C" const char* launch(const void* p, const Dim3* grid, int shared_bytes) {{
   using namespace jaxdnn::cuda;
-  return emulator::Launch({kernel}, *(const Parameters*)p, grid[0], grid[1], shared_bytes);
+  Parameters aligned;
+  std::memcpy(&aligned, p, sizeof(aligned));
+  return emulator::Launch({kernel}, aligned, grid[0], grid[1], shared_bytes);
 }}
 """
 
@@ -41,7 +43,8 @@ def _compiled(variant):
         Path(folder, "variant.cuh").write_text(variant)
         Path(folder, "entry.cc").write_text(_ENTRY.format(template=template, kernel=kernel))
         includes = [f"-I{path}" for path in (folder, Path(__file__).parent, library.SOURCES)]
-        subprocess.run(["g++", *_FLAGS, *includes, "entry.cc"], cwd=folder, check=True)
+        itemsize = f"-DJAXDNN_ITEMSIZE={4 if 'using T = float;' in variant else 2}"
+        subprocess.run(["g++", *_FLAGS, itemsize, *includes, "entry.cc"], cwd=folder, check=True)
         function = ctypes.CDLL(f"{folder}/a.out").launch
     function.restype = ctypes.c_char_p
     return function
@@ -50,9 +53,12 @@ def _compiled(variant):
 def _launch(call, number, buffers):
     attributes = {name: values for name, values, _ in call.attributes}
     arguments = np.array(attributes[f"parameters{number}"], np.int64)
-    for kind, offset, buffer, *_ in np.reshape(attributes[f"bindings{number}"], (-1, _BINDING)):
-        assert kind == parameters._ADDRESS
-        arguments[offset // 8] = buffers[buffer].ctypes.data + _MARGIN
+    for kind, offset, buffer, _, *axes in np.reshape(
+        attributes[f"bindings{number}"], (-1, _BINDING)
+    ):
+        address = buffers[buffer].ctypes.data + _MARGIN
+        words = {parameters._ADDRESS: [address], parameters._TENSOR_MAP: [address, *axes]}[kind]
+        arguments[offset // 8 :][: len(words)] = words
     _, *grid, shared_bytes, _ = attributes[f"launch{number}"]
     function = _compiled(dict(call.texts)[f"source{number}"])
     fault = function(arguments.ctypes, np.array(grid, np.uint32).ctypes, shared_bytes)

@@ -36,7 +36,7 @@ struct Copy {
 };
 
 struct Thread {
-  enum State { kReady, kAtWarpBarrier, kAtBlockBarrier, kDone };
+  enum State { kReady, kAtWarpBarrier, kPolling, kAtBlockBarrier, kDone };
   static constexpr int kStackBytes = 1 << 17;
 
   State state;
@@ -52,6 +52,7 @@ inline ucontext_t scheduler;
 inline std::function<void()> kernel, collective;
 inline std::vector<char> shared;
 inline const char* fault = "";
+inline bool has_progressed;  // Whether a ring has changed, so that polling it again may help.
 
 inline void Wait(Thread::State state) {
   threads[running].state = state;
@@ -112,14 +113,21 @@ inline void RunBlock(int shared_bytes) {
     thread.state = Thread::kReady;
     thread.batches = {{}};
   }
-  for (bool any = true; any && !*fault;) {
-    const int count = threads.size();
-    for (int i = 0; i < count; i += 32) RunWarp(i, std::min(i + 32, count));
-    any = false;
+  auto wake = [](Thread::State state) {
+    bool any = false;
     for (Thread& thread : threads) {
-      if (thread.state != Thread::kAtBlockBarrier) continue;
-      thread.state = Thread::kReady;
-      any = true;
+      if (thread.state == state) thread.state = Thread::kReady, any = true;
+    }
+    return any;
+  };
+  while (!*fault) {
+    const int count = threads.size();
+    has_progressed = false;
+    for (int i = 0; i < count; i += 32) RunWarp(i, std::min(i + 32, count));
+    if (wake(Thread::kPolling)) {
+      if (!has_progressed && !*fault) fault = "the block waits for ever";
+    } else if (!wake(Thread::kAtBlockBarrier)) {
+      return;
     }
   }
 }
@@ -142,6 +150,17 @@ const char* Launch(void (*function)(Parameters), const Parameters& p, Dim3 block
 }  // namespace emulator
 
 inline void __syncthreads() { emulator::Wait(emulator::Thread::kAtBlockBarrier); }
+
+inline uint32_t __ldg(const uint32_t* address) { return *address; }
+
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> shift % 32;
+}
+
+inline void __syncwarp() {
+  int nothing;
+  emulator::Collectively(nothing, [](int**) {});
+}
 
 template <typename V>
 V __shfl_sync(unsigned, V value, int from) {

@@ -1,4 +1,4 @@
-// Matrix products of 16-bit floats by a warp, summed in float, on Ampere and newer.
+// Matrix products of 16-bit floats or TF32 by a warp, summed in float, on Ampere and newer.
 
 #pragma once
 
@@ -44,21 +44,28 @@ __device__ __forceinline__ void LoadFragments(const void* row, uint32_t (&f)[kCo
 }
 
 // sums (16x8) += a (16x16) @ b (16x8). Lane 4 * r + c has columns 2 * c and 2 * c + 1, of row r
-// and then of row r + 8.
+// and then of row r + 8. In TF32, the same registers hold a depth of 8.
 template <typename T>
 __device__ __forceinline__ void MultiplyAdd(const uint32_t (&a)[4], const uint32_t* b,
                                             float (&sums)[4]) {
-#define JAXDNN_MMA(type)                                           \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3]) \
+#define JAXDNN_MMA(depth, type)                                     \
+  asm("mma.sync.aligned.m16n8k" depth ".row.col.f32." type "." type \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"  \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if constexpr (std::is_same_v<T, __half>) {
-    JAXDNN_MMA("f16");
+  if constexpr (std::is_same_v<T, float>) {
+    JAXDNN_MMA("8", "tf32");
+  } else if constexpr (std::is_same_v<T, __half>) {
+    JAXDNN_MMA("16", "f16");
   } else {
-    JAXDNN_MMA("bf16");
+    JAXDNN_MMA("16", "bf16");
   }
 #undef JAXDNN_MMA
+}
+
+// The tensor cores would only cut the low bits off, which biases a sum.
+__device__ __forceinline__ void RoundToTf32(uint32_t& bits) {
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(BitCast<float>(bits)));
 }
 
 // Like CopyAsync, but writes zeros unless `present`. What is `kShared` stays in L1, as copies of

@@ -38,9 +38,8 @@ __device__ __forceinline__ void LoadTiles(const Parameters& p) {
       // A slot is free too late to wait for memory.
       Each<2>([&](int group) { PrefetchBox(p.source, corner(group), channel); });
       const int slot = ring.Claim(2 * (kHeight + 2) * kHaloPitch);
-      Each<2>([&](int group) {
-        Ring::Load(slot, TileAt(slot, group), p.source, corner(group), channel);
-      });
+      Each<2>(
+          [&](int group) { LoadBox(slot, TileAt(slot, group), p.source, corner(group), channel); });
     }
     Each<2 * Epilogue::kTensors>([&](int group) {
       PrefetchBox(p.tensors[0], Corner(p.tiling, tile + group), blockIdx.x * kPanelColumns);
@@ -56,8 +55,8 @@ __device__ __forceinline__ void LoadTaps(const Parameters& p) {
 #pragma unroll 1
       for (int tap = 0; tap < 9; ++tap) {
         const int slot = ring.Claim(kTapBytes);
-        kForward ? Ring::Load(slot, TapAt(slot), p.w, {0, tap, summed}, own)
-                 : Ring::Load(slot, TapAt(slot), p.w, {0, 8 - tap, own}, summed);
+        kForward ? LoadBox(slot, TapAt(slot), p.w, {0, tap, summed}, own)
+                 : LoadBox(slot, TapAt(slot), p.w, {0, 8 - tap, own}, summed);
       }
     }
   });
@@ -82,7 +81,7 @@ __device__ __forceinline__ void StoreTile(const Parameters& p, const float (&sum
   if constexpr (Epilogue::kTensors) {
     if (leads) {
       Ring::Expect(kFirstTensorSlot + group, kHeight * kTileWidth * kRowBytes);
-      Ring::Load(kFirstTensorSlot + group, room, p.tensors[0], Corner(p.tiling, tile), channel);
+      LoadBox(kFirstTensorSlot + group, room, p.tensors[0], Corner(p.tiling, tile), channel);
     }
     tensor_ring.Take();
   }

@@ -17,8 +17,8 @@ __device__ __forceinline__ void Produce(const Parameters& p, int input, int outp
   const int height = p.tiling.height;
   for (int tile = blockIdx.y; tile < p.tiling.count; tile += gridDim.y) {
     const int slot = ring.Claim(height * kTileWidth * kRowBytes + (height + 2) * kHaloPitch);
-    Ring::Load(slot, SlotAt(slot), p.dy, Corner(p.tiling, tile), output);
-    Ring::Load(slot, SlotAt(slot) + kDyBytes, p.x, Corner(p.tiling, tile, p.up, p.left), input);
+    LoadBox(slot, SlotAt(slot), p.dy, Corner(p.tiling, tile), output);
+    LoadBox(slot, SlotAt(slot) + kDyBytes, p.x, Corner(p.tiling, tile, p.up, p.left), input);
   }
 }
 

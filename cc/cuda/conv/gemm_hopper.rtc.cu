@@ -42,7 +42,7 @@ __device__ __forceinline__ void Produce(const Parameters& p) {
   Ring kept(0, p.kept), ring(p.kept, kSlots);
   auto load = [](Ring& from, const TensorMap& map, int row, int column) {
     const int slot = from.Claim(kSlotBytes);
-    Ring::Load(slot, SlotAt(slot), map, row, column);
+    LoadBox(slot, SlotAt(slot), map, row, column);
   };
   ForEachStep(p, [&](int, const TensorMap&, int, int in_w, int) {
     if (p.kept) load(kept, p.w, left, in_w);

@@ -30,10 +30,10 @@ __device__ __forceinline__ void Produce(const Parameters& p) {
       const int slot = ring.Claim((tile.z_panels + x_panels) * kPanelBytes);
       const uint32_t at = SharedAddress() + kHeaderBytes + slot * kSlotBytes;
       for (int i = 0; i < tile.z_panels; ++i) {
-        Ring::Load(slot, at + i * kPanelBytes, p.dy, top, tile.z_left + i * kPanelColumns);
+        LoadBox(slot, at + i * kPanelBytes, p.dy, top, tile.z_left + i * kPanelColumns);
       }
       for (int i = 0; i < x_panels; ++i) {
-        Ring::Load(slot, at + (2 + i) * kPanelBytes, p.x, top, tile.x_left + i * kPanelColumns);
+        LoadBox(slot, at + (2 + i) * kPanelBytes, p.x, top, tile.x_left + i * kPanelColumns);
       }
     }
     __syncwarp();

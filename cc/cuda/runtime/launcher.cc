@@ -25,7 +25,8 @@ struct Binding {
   int64_t offset;  // In the parameters.
   int64_t buffer;  // Its place among the planned ones, or kWorkspace.
   // A tensor map's axes, from the fastest to the slowest.
-  int64_t rank, sizes[4], box[4];
+  static constexpr int kMostAxes = 5;
+  int64_t rank, sizes[kMostAxes], box[kMostAxes], steps[kMostAxes];
 };
 
 template <typename Record>
@@ -88,8 +89,15 @@ const void* Kernel(const Call& call, int index, int64_t key, Compiler compile) {
   return loaded.kernels.emplace(key, kernel).first->second;
 }
 
-// Of 16-bit elements, in the panels of arch/tma.cuh.
-CUtensorMap EncodeTensorMap(void* data, const Binding& binding) {
+// A box's rows are swizzled over their own width, as in arch/panels.cuh.
+CUtensorMapSwizzle SwizzleOf(int64_t row_bytes) {
+  if (row_bytes == 128) return CU_TENSOR_MAP_SWIZZLE_128B;
+  if (row_bytes == 64) return CU_TENSOR_MAP_SWIZZLE_64B;
+  return row_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B : CU_TENSOR_MAP_SWIZZLE_NONE;
+}
+
+// TMA rounds float32 to TF32 as it copies. The tensor cores would only cut the low bits off.
+CUtensorMap EncodeTensorMap(void* data, DType type, const Binding& binding) {
   // The driver's library is not linked, so that the module loads without one.
   static const auto encode = [] {
     void* function = nullptr;
@@ -98,19 +106,21 @@ CUtensorMap EncodeTensorMap(void* data, const Binding& binding) {
     Require(function, "the driver has no cuTensorMapEncodeTiled; update it");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  Require(binding.rank > 0 && binding.rank <= 4, "a tensor map is malformed");
-  cuuint64_t sizes[4], pitches[4];
-  cuuint32_t box[4], steps[4];
+  Require(binding.rank > 0 && binding.rank <= Binding::kMostAxes, "a tensor map is malformed");
+  cuuint64_t sizes[Binding::kMostAxes], pitches[Binding::kMostAxes];
+  cuuint32_t box[Binding::kMostAxes], steps[Binding::kMostAxes];
   for (int i = 0; i < binding.rank; ++i) {
     sizes[i] = binding.sizes[i];
-    pitches[i] = sizes[i] * (i ? pitches[i - 1] : 2);
-    box[i] = binding.box[i];
-    steps[i] = 1;
+    pitches[i] = sizes[i] * (i ? pitches[i - 1] : SizeOf(type));
+    box[i] = binding.box[i] * binding.steps[i];
+    steps[i] = binding.steps[i];
   }
+  const auto element =
+      type == DType::kF32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, binding.rank, data, sizes, pitches, box, steps,
-             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      encode(&map, element, binding.rank, data, sizes, pitches, box, steps,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, SwizzleOf(box[0] * SizeOf(type)),
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   Require(status == CUDA_SUCCESS, "cuTensorMapEncodeTiled failed with status ", status);
   return map;
@@ -130,7 +140,7 @@ void Bind(const Call& call, const Buffers& buffers, const Binding& binding, int6
                    ? call.workspace
                    : buffers.at(binding.buffer)->instance(instance);
   if (binding.kind == Binding::kAddress) return Put(parameters, binding.offset, data);
-  Put(parameters, binding.offset, EncodeTensorMap(data, binding));
+  Put(parameters, binding.offset, EncodeTensorMap(data, buffers.at(binding.buffer)->type, binding));
 }
 
 Configuration ConfigurationOf(const Call& call, int index) {

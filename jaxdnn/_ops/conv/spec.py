@@ -9,6 +9,8 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from jax import lax
+
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.device import Device
 from jaxdnn._fusion.chain import Chain
@@ -16,6 +18,19 @@ from jaxdnn._ops.window import Window
 
 SOURCES = {"y": "x", "x": "y", "w": "x"}  # The operand with a batch, for each result.
 VECTOR = 8  # The tensor-core kernels take rows of a multiple of this many 16-bit elements.
+
+
+def _allows_tf32(precision: Any) -> bool:
+    """As in XLA's own convolutions and products."""
+    presets = lax.DotAlgorithmPreset
+    loose = (
+        None,
+        lax.Precision.DEFAULT,
+        lax.Precision.HIGH,
+        presets.DEFAULT,
+        presets.TF32_TF32_F32,
+    )
+    return all(p in loose for p in (precision if isinstance(precision, tuple) else [precision]))
 
 
 @dataclass(frozen=True)
@@ -102,6 +117,11 @@ class Problem(NamedTuple):
         return 2 * self.positions * math.prod(self.spec.core_shape("w"))
 
     @property
+    def in_tf32(self) -> bool:
+        """Whether its factors are float32, and may be rounded for the tensor cores."""
+        return self.dtype == "float32" and _allows_tf32(self.spec.precision)
+
+    @property
     def fills_vectors(self) -> bool:
         """Whether x and y have rows of whole vectors of 16-bit elements."""
         return (
@@ -113,7 +133,12 @@ class Problem(NamedTuple):
     def traffic(self) -> int:
         """The bytes that it must read and write, the epilogue's too."""
         step = self.spec.epilogue.whole
-        return self.bytes_of("xwy" + self.result * (len(step.reads("tensor")) + len(step.emits)))
+        size = self.bytes_of("xwy" + self.result * (len(step.reads("tensor")) + len(step.emits)))
+        if self.result == "x":
+            return size
+        # A stride that is longer than the window skips a part of x.
+        read = math.prod(min(axis.window / axis.stride, 1) for axis in self.spec.axes)
+        return size - int((1 - read) * self.bytes_of("x"))
 
     def copying(self, device: Device) -> float:
         return device.copying(self.traffic)

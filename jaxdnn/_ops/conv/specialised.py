@@ -66,10 +66,10 @@ def result_of(problem: Problem) -> Any:
     return like(problem.shape(problem.result), problem.dtype)
 
 
-def room_for_partials(site: Site, total: Any) -> int:
+def room_for_partials(site: Site, total: Any, least: int = 1) -> int:
     """How many partial sums of `total` the workspace may hold."""
     size = math.prod(total.shape) * wide_type(total.dtype).itemsize
-    return site.workspace(min(1024 * size, _MOST_PARTIAL_BYTES), needed=size) // size
+    return site.workspace(min(1024 * size, _MOST_PARTIAL_BYTES), needed=least * size) // size
 
 
 def run_split_k(

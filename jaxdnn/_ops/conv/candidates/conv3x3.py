@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxdnn._core.call import Arrays
-from jaxdnn._core.device import Device
+from jaxdnn._core.device import Device, overlapping
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._nvrtc import parameters
@@ -80,7 +80,11 @@ def _estimate(site: Site, problem: Problem) -> float | None:
     waves = ceil_div(tiling.parts * tiling.shares, device.multiprocessors)
     tiles = waves * ceil_div(tiling.tiles, tiling.at_once * tiling.shares) * tiling.at_once
     flops = 2 * 9 * tiles * tiling.height * _TILE_WIDTH * _PANEL**2 * pairs / tiling.parts
-    return max(device.multiplying(flops * device.multiprocessors), problem.copying(device))
+    working = overlapping(
+        device.multiplying(flops * device.multiprocessors), problem.copying(device)
+    )
+    partial_bytes = 2 * tiling.shares * problem.bytes_of("w") * (problem.result == "w")
+    return working + device.copying(partial_bytes)
 
 
 def _tile_bytes(height: int) -> int:

@@ -1,8 +1,9 @@
-"""Any convolution in half precision, on tensor cores. `conv/implicit_gemm` plans it."""
+"""Any convolution in half precision, and two of its passes in TF32, on tensor cores. `conv/implicit_gemm` plans it."""
 
 import functools
 import math
 from collections.abc import Mapping
+from typing import Any
 
 from jax import Array
 
@@ -11,43 +12,41 @@ from jaxdnn._core.device import Device
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain
+from jaxdnn._nvrtc.parameters import WORKSPACE
 from jaxdnn._ops import window
 from jaxdnn._ops.conv import specialised
-from jaxdnn._ops.conv.implicit_gemm import convolving, weight_gradient
-from jaxdnn._ops.conv.kernel import ConvKernel
+from jaxdnn._ops.conv.implicit_gemm import convolving, cost, weight_gradient
+from jaxdnn._ops.conv.implicit_gemm.search import Space
+from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS, ConvKernel, solve_peeled
+from jaxdnn._ops.conv.solver import Solver
 from jaxdnn._ops.conv.spec import SOURCES, Problem
 
-# Its results have been checked only on tests/emulator, so only tests switch it on.
-IS_OFFERED = False
-
 _MOST_TAPS = 2**12  # Its tables must fit in constant memory.
+_MARGIN_ON_OTHER_CARDS = 1.5  # Its costs were fitted on an H100.
+_TARGETS = specialised.targets("implicit_gemm")
 
 Plan = convolving.Plan | weight_gradient.Plan
 
 
-def ranked_plans(device: Device, problem: Problem, most_shares: int) -> list[tuple[float, Plan]]:
-    """With their microseconds, the fastest first."""
-    plans: list[Plan]
-    if problem.result == "w":
-        plans = [*weight_gradient.plans(device, problem, most_shares)]
-    else:
-        plans = [*convolving.plans(device, problem)]
-    traffic = problem.traffic
-    return sorted(
-        ((plan.microseconds(device, traffic), plan) for plan in plans), key=lambda p: p[0]
-    )
+def space(device: Device, problem: Problem, most_partials: int) -> Space[Any]:
+    kernel = weight_gradient if problem.result == "w" else convolving
+    return kernel.space(device, problem, most_partials)
 
 
 @functools.lru_cache(1024)
-def _fastest(device: Device, problem: Problem, most_shares: int) -> tuple[float, Plan]:
-    if not (ranked := ranked_plans(device, problem, most_shares)):
+def _fastest(device: Device, problem: Problem, most_partials: int) -> tuple[float, Plan]:
+    traffic = problem.traffic
+    microseconds, plan = space(device, problem, most_partials).cheapest(
+        lambda plan: cost.microseconds(device, plan.schedule, traffic)
+    )
+    if plan is None:
         raise Unsupported("what its smallest tile reads does not fit in shared memory")
-    return ranked[0]
+    return microseconds, plan
 
 
 def _planned(site: Site, problem: Problem) -> tuple[float, Plan]:
-    w = specialised.result_of(problem) if problem.result == "w" else None
-    return _fastest(site.device, problem, specialised.room_for_partials(site, w) if w else 0)
+    most_partials = specialised.room_for_partials(site, specialised.result_of(problem), least=0)
+    return _fastest(site.device, problem, most_partials)
 
 
 def _check_sizes(problem: Problem) -> None:
@@ -63,30 +62,70 @@ def _check_sizes(problem: Problem) -> None:
 
 def _estimate(site: Site, problem: Problem) -> float | None:
     spec = problem.spec
-    if not IS_OFFERED or problem.dtype.itemsize != 2 or not spec.axes or spec.is_depthwise:
+    has_type = problem.dtype.itemsize == 2 or (problem.in_tf32 and problem.result != "w")
+    is_plain_gemm = spec.is_pointwise and problem.fills_vectors  # Other kernels reach its floor.
+    if not (has_type and spec.axes) or spec.is_depthwise or (is_plain_gemm and not site.asked):
         return None
     _check_sizes(problem)
-    return _planned(site, problem)[0]
+    microseconds, device = _planned(site, problem)[0], site.device
+    if _transposes(problem):
+        microseconds += device.copying(2 * problem.bytes_of("w")) + LAUNCH_MICROSECONDS / 2
+    return microseconds * (1 if device.capability == 90 else _MARGIN_ON_OTHER_CARDS)
 
 
 def _refusal(problem: Problem, epilogue: Chain) -> str:
     fused = specialised.program(epilogue, "y")
     has_mask = fused.reads_mask or fused.writes_mask
-    return "it takes no bit mask" if has_mask else specialised.refusal(epilogue)
+    return (
+        "it takes no bit mask"
+        if has_mask
+        else specialised.refusal(epilogue, by_channel=convolving.MOST_BY_CHANNEL)
+    )
+
+
+def _transposes(problem: Problem) -> bool:
+    """The tensor cores read TF32 only with the depth last, as a data gradient has it."""
+    return problem.result == "y" and problem.in_tf32
+
+
+def _factors(problem: Problem, a: Arrays) -> dict[str, Array]:
+    source, w = SOURCES[problem.result], a.w
+    if _transposes(problem):
+        w = w.reshape(*w.shape[:-1], problem.spec.groups, -1).swapaxes(-1, -3)
+    return {source: a[source], "w": w}
+
+
+def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
+    _check_sizes(problem)
+    plan, result = _planned(site, problem)[1], problem.result
+    target, like = _TARGETS[result], specialised.result_of(problem)
+    if isinstance(plan, weight_gradient.Plan):
+        if plan.grid.shares == 1:
+            return target(site, [plan.launch()], a, dict(w=like))
+        return specialised.run_split_k(
+            site, target, plan.launch(), plan.grid.shares, a, dict(w=like)
+        )
+    if plan.grid.splits == 1:
+        fused = specialised.program(problem.spec.epilogue, result)
+        launch, factors = plan.launch(fused), _factors(problem, a)
+        return specialised.run_with_epilogue(site, target, launch, fused, factors, a, like)
+
+    def in_splits(bare: Problem, a: Arrays) -> Mapping[str, Array]:
+        launch, splits = plan.launch(specialised.program(Chain(), WORKSPACE)), plan.grid.splits
+        return specialised.run_split_k(
+            site, target, launch, splits, _factors(bare, a), {result: like}
+        )
+
+    refusal = "it has so few tiles that blocks share out their sums"
+    return solve_peeled(site, problem, a, lambda _: refusal, in_splits)
 
 
 def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     site.notes.append("an implicit GEMM")
-    plan, result = _planned(site, problem)[1], problem.result
-    # Once it is offered, its targets must be made at import, and `doctor` must check them.
-    target, like = specialised.targets("implicit_gemm")[result], specialised.result_of(problem)
-    if isinstance(plan, weight_gradient.Plan):
-        return specialised.run_split_k(
-            site, target, plan.launch(), plan.grid.shares, a, dict(w=like)
-        )
-    fused = specialised.program(problem.spec.epilogue, result)
-    operands = {name: a[name] for name in (SOURCES[result], "w")}
-    return specialised.run_with_epilogue(site, target, plan.launch(fused), fused, operands, a, like)
+    # A vmap's large problems each get a launch, which spares the transposes that merge them.
+    merges = problem.floor(site.device) < LAUNCH_MICROSECONDS
+    solver = Solver(site, functools.partial(_launch, site), takes_groups=merges)
+    return solver.rewritten(problem, a, steps=())
 
 
 CANDIDATE = ConvKernel("the implicit GEMM", _estimate, _refusal, _run).candidate

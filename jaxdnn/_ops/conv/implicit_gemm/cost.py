@@ -1,104 +1,161 @@
-"""How many blocks of a plan fit on a multiprocessor, and how long they take.
-
-The rates follow from the architecture's figures. They rank plans, and have not been fitted.
-"""
+"""How long a plan takes. docs/internals.md says how the rates were fitted."""
 
 from typing import NamedTuple
 
-from jaxdnn._core.device import Device
+from jaxdnn._core.device import CARDS, Device, overlapping
 from jaxdnn._ops.arguments import ceil_div
 from jaxdnn._ops.conv.implicit_gemm.columns import Columns
-from jaxdnn._ops.conv.implicit_gemm.patch import Patch
-
-_REGISTERS, _MOST_REGISTERS = 2**16, 255
-_OTHER_REGISTERS = 64  # For fragments, addresses and counters.
-_RESERVED_SHARED_BYTES = 1024  # For each block, by the driver.
-_MOST_WARPS = 16  # More hide no more latency, and leave each too few registers.
-_PRODUCT_FLOPS = 2 * 16 * 8 * 16
-_SCHEDULERS, _SHARED_BYTES_PER_CYCLE, _L2_BYTES_PER_CYCLE = 4, 128, 24
-_HOPPER_SHARE_OF_WGMMA = 0.8  # What `mma.sync` reaches there.
-_INSTRUCTIONS_PER_COPY, _INSTRUCTIONS_PER_STEP = 9, 120
-_BARRIER_CYCLES, _LATENCY_CYCLES = 150, 1200
-_START_MICROSECONDS = 2
+from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
 
 
-def resident_blocks(warps: int, columns: Columns, row_tiles: int, steps_at_once: int) -> range:
-    """The possible counts. `wgmma` holds the left factors of several steps at once."""
-    factors = columns.wgmma * max(steps_at_once * row_tiles - 4, 0)
-    registers = 4 * (row_tiles * columns.of_warp + factors) + _OTHER_REGISTERS
-    most = min(_REGISTERS // (32 * warps * registers), _MOST_WARPS // warps)
-    return range(1, 1 + most * (registers <= _MOST_REGISTERS))
+class Copies(NamedTuple):
+    """What a block's producers do."""
+
+    bytes: float = 0
+    boxes: float = 0
+    box_rows: float = 0
+    # What each thread gathers: asynchronously, in unaligned words, or one element at a time.
+    pieces: float = 0
+    words: float = 0
+    elements: float = 0
+    strays: float = 0  # The rows that do not adjoin the one before in memory.
+
+    def plus(self, other: "Copies", times: float = 1) -> "Copies":
+        return Copies(*[own + times * more for own, more in zip(self, other)])
 
 
-def shared_bytes(device: Device, resident: int) -> int:
-    return (device.shared_bytes + _RESERVED_SHARED_BYTES) // resident - _RESERVED_SHARED_BYTES
+class Stores(NamedTuple):
+    """What a block's consumers write."""
+
+    rounds: int = 0  # For each warp.
+    sectors: float = 0
+    strays: float = 0
 
 
 class Work(NamedTuple):
     """What a block does for one tile."""
 
-    products: float = 0  # Of 16x8x16, by `mma.sync`.
-    wgmma_products: float = 0  # Counted in the same size.
-    fragments: float = 0  # The 8x8 matrices read from shared memory.
-    instructions: float = 0  # Those of warps, besides the above.
-    copied_bytes: float = 0
-    barriers: float = 0
-
-    def plus(self, other: "Work", times: float = 1) -> "Work":
-        return Work(*(own + times * more for own, more in zip(self, other)))
+    copies: Copies
+    depth: int  # The products that each warp adds to each of its sums.
+    passes: int  # Of the innermost loop.
+    steps: int  # Of the ring.
+    conflicts: float  # The share of fragments that meet a bank twice.
+    stores: Stores = Stores()
 
 
-def multiplying(columns: Columns, row_tiles: int) -> Work:
-    """A warp's step of 16 in depth."""
-    products, fragments = row_tiles * columns.of_warp, columns.fragments(row_tiles)
-    if columns.wgmma:
-        return Work(wgmma_products=products, fragments=fragments)
-    return Work(products=products, fragments=fragments)
-
-
-def loading(patch: Patch) -> Work:
-    pieces = patch.pixels * patch.pieces_of_pixel
-    row_bytes = 2 * patch.groups * patch.depth.channels
-    if patch.slabs > 1:  # Parts of a sector cost as much as the whole.
-        row_bytes = 32 * ceil_div(row_bytes, 32)
-    copied = patch.pixels * row_bytes
-    return Work(instructions=_INSTRUCTIONS_PER_COPY * pieces / 32, copied_bytes=copied)
-
-
-class Grid(NamedTuple):
-    """A block has one part of the channels, and one share of the tiles."""
-
-    parts: int
-    shares: int
-    resident: int  # On one multiprocessor.
-    warps: int
+class Schedule(NamedTuple):
+    block: Block
+    grid: Grid
+    columns: Columns
+    row_tiles: int
     stages: int
+    tiles: int
+    work: Work
+    first_copies: Copies = Copies()  # Before a block's first tile.
+    last_rounds: int = 0  # Of stores, after its last.
+    partial_bytes: int = 0
+    more_launches: int = 0
 
-    @staticmethod
-    def filling(
-        device: Device, parts: int, tiles: int, resident: int, warps: int, stages: int
-    ) -> "Grid":
-        shares = min(max(device.multiprocessors * resident // parts, 1), tiles)
-        return Grid(parts, shares, resident, warps, stages)
+
+class Rates(NamedTuple):
+    """Cycles for each thing that a schedule counts."""
+
+    # Of the tensor cores, for a product of 16x8x16.
+    wgmma: float = 0.887
+    mma: float = 1.73
+    # Of the unit that loads and stores.
+    matrix: float = 1.09
+    conflict: float = 0.25
+    piece: float = 13
+    word: float = 12
+    gathered_stray: float = 1.1
+    sector: float = 2
+    stored_stray: float = 0.98
+    # Of TMA.
+    box_row: float = 1.3
+    box_stray: float = 0.09
+    # Of the schedulers.
+    issuing_piece: float = 65
+    issuing_word: float = 10
+    # How long one consumer waits.
+    wgmma_fragment: float = 45
+    mma_fragment: float = 4.3
+    mma_product: float = 4.6
+    loop_pass: float = 73
+    round: float = 100
+    last_round: float = 35
+    # How long one producer waits.
+    box: float = 4.8
+    piece_latency: float = 12
+    word_latency: float = 50
+    element_latency: float = 150
+    step: float = 230
+    copy_latency: float = 1200
 
 
-def microseconds(device: Device, grid: Grid, tiles: int, work: Work, traffic: float) -> float:
-    """`traffic` is the bytes that cross the memory bus."""
-    cycle = 1e3 / device.kilohertz
-    products = work.products / (_HOPPER_SHARE_OF_WGMMA if device.capability == 90 else 1)
-    flops = _PRODUCT_FLOPS * (products + work.wgmma_products)
-    on_tensor_cores = device.multiplying(flops * device.multiprocessors)
-    sharing = work.fragments + work.copied_bytes / _SHARED_BYTES_PER_CYCLE
-    instructions = work.instructions + work.barriers * grid.warps * _INSTRUCTIONS_PER_STEP
-    issuing = (work.products + work.fragments / 4 + instructions) / _SCHEDULERS
-    units = [on_tensor_cores / cycle, sharing, issuing, work.copied_bytes / _L2_BYTES_PER_CYCLE]
+_FITTED = Rates()
+_LAUNCH_MICROSECONDS = 2  # What a kernel adds that only sums partial results.
 
-    blocks = ceil_div(grid.parts * grid.shares, device.multiprocessors)
-    together = min(blocks, grid.resident)
-    # The more warps there are, the better the units' work overlaps. Other blocks hide a barrier.
-    busy = max(units) + (sum(units) - max(units)) / (1 + together * grid.warps / _SCHEDULERS)
-    busy += work.barriers * _BARRIER_CYCLES / together
-    waiting = work.barriers * _LATENCY_CYCLES / (grid.stages - 1) / together
-    working = blocks * ceil_div(tiles, grid.shares) * max(busy, waiting) * cycle
-    shorter, longer = sorted([working, device.copying(traffic)])
-    return _START_MICROSECONDS + longer + shorter / 8
+
+def _in_tma(copies: Copies, rates: Rates) -> float:
+    return rates.box_row * copies.box_rows + rates.box_stray * copies.strays * (copies.boxes > 0)
+
+
+def _in_producer(copies: Copies, rates: Rates) -> float:
+    gathering = rates.piece_latency * copies.pieces + rates.word_latency * copies.words
+    return gathering + rates.element_latency * copies.elements + rates.box * copies.boxes
+
+
+def _of_shared_units(device: Device, s: Schedule, rates: Rates) -> float:
+    """The cycles for which a tile keeps its multiprocessor busy."""
+    work, columns, copies, stores = s.work, s.columns, s.work.copies, s.work.stores
+    steps, slowness = s.block.warps * work.depth, CARDS["H100"].tensor_rate / device.tensor_rate
+    product = rates.wgmma if columns.wgmma else max(rates.mma, rates.wgmma * slowness)
+    left = 4 * s.row_tiles * columns.warp_groups
+    right = 2 * columns.of_warp * (s.row_tiles / 4 if columns.wgmma else 1)
+    accessing = (
+        rates.matrix * (steps * (left + right) + copies.bytes / 128)
+        + rates.conflict * work.conflicts * steps * left
+        + rates.piece * copies.pieces
+        + rates.word * (copies.words + copies.elements)
+        + rates.gathered_stray * copies.strays * (copies.pieces + copies.words > 0)
+        + rates.sector * stores.sectors
+        + rates.stored_stray * stores.strays
+    )
+    issuing = rates.issuing_piece * copies.pieces + rates.issuing_word * copies.words
+    multiplying = product * steps * s.row_tiles * columns.of_warp
+    return overlapping(multiplying, accessing, issuing, _in_tma(copies, rates))
+
+
+def _in_consumer(s: Schedule, rates: Rates) -> float:
+    work, columns = s.work, s.columns
+    each = rates.mma_fragment * columns.warp_groups + rates.mma_product * columns.of_warp
+    multiplying = work.depth * s.row_tiles * (rates.wgmma_fragment if columns.wgmma else each)
+    return multiplying + rates.loop_pass * work.passes + rates.round * work.stores.rounds
+
+
+def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITTED) -> float:
+    """`traffic` is the bytes that must cross the memory bus. As in other candidates' estimates,
+    the few microseconds that any kernel takes to start and to end are left out."""
+    work, grid = s.work, s.grid
+    blocks = ceil_div(grid.parts * grid.shares * grid.splits, device.multiprocessors)
+    together = min(blocks, s.block.resident)
+    consuming = _in_consumer(s, rates)
+    producing, copying = _in_producer(work.copies, rates), _in_tma(work.copies, rates)
+    # A slot is filled and read in turn, so only the ring's other slots hide that.
+    lap = (rates.copy_latency + rates.step) * work.steps + producing + copying + consuming
+    tile = overlapping(
+        together * _of_shared_units(device, s, rates),
+        consuming,
+        producing + rates.step * work.steps,
+        lap / s.stages,
+    )
+    ends = (
+        (producing + together * copying) / work.steps
+        + _in_producer(s.first_copies, rates)
+        + together * _in_tma(s.first_copies, rates)
+        + rates.last_round * s.last_rounds * s.block.warps
+    )
+    cycles = blocks / together * (ceil_div(s.tiles, grid.shares) * tile + ends)
+    working = overlapping(1e3 * cycles / device.kilohertz, device.copying(traffic), power=6)
+    return working + device.copying(s.partial_bytes) + _LAUNCH_MICROSECONDS * s.more_launches

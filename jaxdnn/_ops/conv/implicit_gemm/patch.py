@@ -1,230 +1,252 @@
-"""The shape of a tile, and the layout of its patch in shared memory: cc/cuda/conv/patch.cuh."""
+"""The layout of a patch in shared memory: cc/cuda/conv/implicit_gemm/patch.cuh."""
 
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxdnn._nvrtc import parameters
-from jaxdnn._nvrtc.parameters import Value, divisor, integers, pointer
+from jaxdnn._nvrtc.parameters import Value, divisor, integers, pointer, tensor_map
 from jaxdnn._ops.arguments import ceil_div, part_size
+from jaxdnn._ops.conv.implicit_gemm.cost import Copies
+from jaxdnn._ops.conv.implicit_gemm.panels import LONGEST_BOX, VECTOR_BYTES, Panels
+from jaxdnn._ops.conv.implicit_gemm.pipeline import PRODUCERS
 from jaxdnn._ops.conv.implicit_gemm.reach import Reach, pointwise
-from jaxdnn._ops.conv.spec import VECTOR
+from jaxdnn._ops.conv.implicit_gemm.tiles import PatchAxis, tiles_along
+from jaxdnn._ops.conv.spec import Problem
 
-_BANKS = 8  # Shared memory serves this many vectors at once, if their places differ modulo it.
-_MOST_UNCUT_CHANNELS, _PIXELS_AT_ENDS = 64, 4
+_MOST_UNCUT_VECTORS = 8
+_LONGEST_STEP = 8  # That TMA takes.
+_HEADER = '#include "cuda/conv/implicit_gemm/patch.cuh"'
 
 
-class PatchAxis(NamedTuple):
-    """Along one axis, a patch is some segments of elements that lie `step` apart in the source.
+class Source(NamedTuple):
+    """The array that a patch is a part of."""
 
-    So a tile's positions are neighbours in the patch, whatever the stride. For 4 positions and a
-    window of 3, the segments are `012345` at stride 1, and `02468` and `13579` at stride 2. Taps
-    that are dilated by more than the tile each have their own: `0123`, `8 9 10 11` and so on.
-    """
-
-    tile: int
-    segments: int
-    length: int
-    segment_step: int
-    step: int
+    name: str
+    groups: int
+    channels: int  # Of one group.
+    itemsize: int
 
     @staticmethod
-    @functools.lru_cache(2**14)
-    def of(reach: Reach, tile: int) -> "PatchAxis":
-        period = reach.step // math.gcd(reach.step, reach.spacing)
-        halo = (reach.span - 1) // period * (period * reach.spacing // reach.step)
-        shared = PatchAxis(tile, min(period, reach.span), tile + halo, reach.spacing, reach.step)
-        apart = shared._replace(segments=reach.span, length=tile)
-        return min(shared, apart, key=lambda axis: axis.extent)
+    def of(problem: Problem, name: str) -> "Source":
+        groups = problem.spec.groups
+        return Source(name, groups, problem.shape(name)[-1] // groups, problem.dtype.itemsize)
 
     @property
-    def extent(self) -> int:
-        return self.segments * self.length
+    def vector(self) -> int:
+        return VECTOR_BYTES // self.itemsize
 
-    def place(self, offset: int) -> int:
-        turns, segment = divmod(offset, self.segments)
-        return segment * self.length + turns * self.segments * self.segment_step // self.step
+    @property
+    def piece(self) -> int:
+        """The elements of one copy."""
+        return math.gcd(self.channels, self.vector)
 
-
-def _tiles_along(reaches: Sequence[Reach], tile: Sequence[int]) -> list[int]:
-    return [ceil_div(reach.positions, side) for reach, side in zip(reaches, tile)]
-
-
-def _tiles_within(sizes: Sequence[int], room: int) -> Iterator[tuple[int, ...]]:
-    """Each side cuts its axis evenly, and the slowest takes what room is left."""
-    *slower, size = sizes
-    if math.prod(slower) == 1:
-        yield *slower, part_size(size, room)
-        return
-    longest = [min(size, room), *(2**k for k in range(room.bit_length()))]
-    for side in {part_size(size, most) for most in longest} | {n for n in longest if n <= size}:
-        yield from ((*rest, side) for rest in _tiles_within(slower, room // side))
-
-
-@functools.lru_cache(2**12)
-def best_tile(reaches: tuple[Reach, ...], rows: int) -> tuple[int, ...]:
-    """The tile of at most `rows` positions with the least work: a product for each row and tap,
-    whether it is used or not, and a copy, which costs about two, for each pixel of the patch.
-    Each line of it also takes up sectors at its ends."""
-    taps = math.prod(reach.window for reach in reaches)
-
-    def work(tile: tuple[int, ...]) -> float:
-        *slower, line = (PatchAxis.of(*pair).extent for pair in zip(reaches, tile))
-        pixels = math.prod(slower) * (line + _PIXELS_AT_ENDS)
-        # A fragment whose rows come from two lines of the patch meets a bank twice.
-        conflicts = 1 + (_BANKS - math.gcd(tile[-1], _BANKS)) / max(tile[-1], _BANKS) / 4
-        return math.prod(_tiles_along(reaches, tile)) * (rows * taps * conflicts + 2 * pixels)
-
-    return min(sorted(_tiles_within([reach.positions for reach in reaches], rows)), key=work)
+    @property
+    def is_unaligned(self) -> bool:
+        """Whether a piece is too short for an asynchronous copy."""
+        return self.piece * self.itemsize < 4
 
 
 class Depth(NamedTuple):
     """What a pixel of a patch holds of one group: `channels` of each of `run` taps."""
 
     channels: int
-    run: int = 1
-
-    @property
-    def vectors(self) -> int:
-        return ceil_div(self.run * self.channels, VECTOR)
+    run: int
+    vectors: int
 
     def reaches(self, of_pass: tuple[Reach, ...]) -> tuple[Reach, ...]:
         """A run takes the place of the last axis's window."""
         return of_pass if self.run == 1 else (*of_pass[:-1], of_pass[-1].first_tap_alone())
 
 
-def depths(channels: int, last: Reach) -> list[Depth]:
+def _promise(vectors: int) -> float:
+    """The lower the better. A slab of half a panel's row suits most problems."""
+    return abs(math.log2(vectors / 4.5)) + vectors % 2
+
+
+def depths(source: Source, last: Reach) -> list[Depth]:
     """The ways to cut a group's channels into slabs, or to pack its taps."""
-    vectors = ceil_div(channels, VECTOR)
-    if channels % VECTOR == 0 or channels > _MOST_UNCUT_CHANNELS:
-        widths = {part_size(vectors, most) for most in (1, 2, 4, 8, 16)}
-        return [Depth(VECTOR * width) for width in sorted(widths)]
-    found = [Depth(channels), *[Depth(VECTOR)] * (vectors > 1)]
-    packed = Depth(channels, last.window)
-    return found + [packed] * (len(last.phases) == 1 and packed.vectors < last.window * vectors)
+    channels, vector = source.channels, source.vector
+    vectors = ceil_div(channels, vector)
+    if channels % vector == 0 or vectors > _MOST_UNCUT_VECTORS:
+        widths = {n for most in (1, 2, 4, 8, 16) for n in (part_size(vectors, most), most)}
+        # A slab may end past the last channel, but TMA must not read on into the next group.
+        widths = {n for n in widths if vectors % n == 0 or (source.groups == 1 and n < vectors)}
+        return [Depth(vector * width, 1, width) for width in sorted(widths, key=_promise)]
+    found = [Depth(channels, 1, vectors), *[Depth(vector, 1, 1)] * (vectors > 1)]
+    packed = Depth(channels, last.window, ceil_div(last.window * channels, vector))
+    is_contiguous = source.groups == last.spacing == 1
+    can_pack = len(last.phases) == 1 and (is_contiguous or not source.is_unaligned)
+    return [packed] * (can_pack and packed.vectors < last.window * vectors) + found
 
 
-@dataclass(frozen=True)
+def _in_boxes(axes: Sequence[PatchAxis]) -> tuple[list[PatchAxis], list[int]]:
+    """Cuts a segment into TMA's boxes. Each must start at a multiple of eight pixels."""
+    padded, box, is_cut = list(axes), [1] * len(axes), False
+    for i in reversed(range(len(axes))):
+        length, longest = axes[i].length, LONGEST_BOX // axes[i].step
+        if length <= longest and not is_cut:
+            box[i] = length
+        elif not is_cut:
+            unit, is_cut = 8 // math.gcd(8, math.prod(box)), True
+            box[i] = unit * part_size(ceil_div(length, unit), longest // unit)
+            padded[i] = axes[i]._replace(length=box[i] * ceil_div(length, box[i]))
+    return padded, box
+
+
 class Patch:
-    reaches: tuple[Reach, ...]
-    tile: tuple[int, ...]
-    depth: Depth
-    groups: int  # Those in the patch.
-    source_channels: int  # Of one group.
-    in_planes: bool = False  # Whether each vector of the pixels must lie apart, for `wgmma`.
+    def __init__(
+        self,
+        source: Source,
+        reaches: tuple[Reach, ...],
+        tile: tuple[int, ...],
+        depth: Depth,
+        groups: int,
+        has_tma: bool,
+        is_depth: bool = False,
+    ) -> None:
+        """If its pixels are a product's depth, they lie in their order, with zeros up to 16."""
+        self.source, self.reaches, self.tile, self.depth = source, reaches, tile, depth
+        self.groups = groups  # Those in the patch.
+        self.axes = axes = [*map(PatchAxis.of, reaches, tile)]
+        self.box = [axis.length for axis in axes]
+        self.by_tma = has_tma and source.piece == source.vector
+        self.by_tma &= all(axis.step <= _LONGEST_STEP for axis in axes)
+        if self.by_tma:
+            padded, box = _in_boxes(axes)
+            self.by_tma = not is_depth or padded == axes
+            if self.by_tma:
+                self.axes, self.box = padded, box
+        self.segments = math.prod(axis.segments for axis in axes)
+        self.segment_pixels = math.prod(axis.length for axis in self.axes)
+        self.pixels = self.segments * self.segment_pixels
+        self.segment_pixels += -self.segment_pixels % 8 * self.by_tma
+        rows = self.segments * self.segment_pixels
+        self.rows = Panels.of(rows + -rows % 16, groups * depth.vectors)
+        self.has_gaps = depth.run * depth.channels < depth.vectors * source.vector
+        self.has_gaps &= not source.is_unaligned
+        self.has_gaps |= is_depth and self.pixels < self.rows.rows
+        self.bytes = self.rows.bytes
+        self.table_bytes = 0 if self.by_tma else 16 * ceil_div(self.pixels, 2)
+        self.tiles = math.prod(tiles_along(reaches, tile))
+        self.slabs = ceil_div(source.channels, depth.channels)
+        self.taps_of_phases = _taps_of_phases(reaches)
 
-    @cached_property
-    def axes(self) -> list[PatchAxis]:
-        return [PatchAxis.of(*pair) for pair in zip(self.reaches, self.tile)]
+    @property
+    def _shape(self) -> list[int]:
+        """That of the array."""
+        return [*(reach.size for reach in self.reaches), self.source.groups * self.source.channels]
 
-    @cached_property
-    def pixels(self) -> int:
-        return math.prod(axis.extent for axis in self.axes)
-
-    @cached_property
-    def taps_of_phases(self) -> list[int]:
-        lengths = ([len(phase) for phase in reach.phases] for reach in self.reaches)
-        return [*map(math.prod, itertools.product(*lengths))]
-
-    @cached_property
+    @property
     def _field_bits(self) -> list[int]:
         """For each axis, those of a pixel's distance from the first, and a guard."""
         farthest = [(a.length - 1) * a.step + (a.segments - 1) * a.segment_step for a in self.axes]
         farthest[-1] += (self.depth.run - 1) * self.reaches[-1].spacing
         kept = [reach != pointwise(1) for reach in self.reaches[:-1]] + [True]
-        return [(distance.bit_length() + 1) * keep for distance, keep in zip(farthest, kept)]
-
-    def can_be_loaded_by(self, threads: int) -> bool:
-        return self.pieces_of_pixel <= threads and sum(self._field_bits) < 32
+        bits = [1 if self.by_tma else distance.bit_length() + 1 for distance in farthest]
+        return [n * keep for n, keep in zip(bits, kept)]
 
     @property
-    def table_bytes(self) -> int:
-        return 8 * self.pixels
+    def _pieces_of_pixel(self) -> int:
+        if self.source.is_unaligned:
+            return self.rows.vectors
+        return self.groups * self.depth.run * self.depth.channels // self.source.piece
 
     @property
-    def tiles(self) -> int:
-        return math.prod(_tiles_along(self.reaches, self.tile))
+    def _boxes(self) -> int:
+        return self.rows.panels * self.pixels // math.prod(self.box)
 
     @property
-    def slabs(self) -> int:
-        return ceil_div(self.source_channels, self.depth.channels)
+    def can_be_loaded(self) -> bool:
+        return self.by_tma or (self._pieces_of_pixel <= PRODUCERS and sum(self._field_bits) < 32)
 
-    @property
-    def piece(self) -> int:
-        """The elements of one copy."""
-        return math.gcd(self.source_channels, VECTOR)
-
-    @property
-    def pieces_of_pixel(self) -> int:
-        return self.groups * self.depth.run * self.depth.channels // self.piece
-
-    @cached_property
-    def _pitches(self) -> tuple[int, int, int]:
-        """The bytes from pixel to pixel, from vector to vector, and in all.
-
-        An odd number of vectors for each pixel spreads a fragment over all banks. Where that would
-        waste a third, each vector has a plane instead. There is room for whole products of pixels.
-        """
-        vectors, pixels = self.groups * self.depth.vectors, 16 * ceil_div(self.pixels, 16)
-        if self.in_planes or vectors == 2:
-            plane = pixels + max(_BANKS // vectors, 1)
-            return 16, 16 * plane, 128 * ceil_div(vectors * plane, _BANKS)
-        return 16 * (vectors | 1), 16, 16 * (vectors | 1) * pixels
-
-    @property
-    def bytes(self) -> int:
-        return self._pitches[2]
+    @functools.cached_property
+    def copies(self) -> Copies:
+        source, depth, panels = self.source, self.depth, self.rows.panels
+        are_whole = self.slabs == 1 and self.groups >= source.groups
+        strays = 0 if are_whole else self.pixels * depth.run
+        if self.by_tma:
+            rows = panels * self.pixels
+            return Copies(rows * self.rows.row_bytes, self._boxes, rows, strays=strays)
+        # Whole pixels are shared out, so some threads may have nothing to copy.
+        turns = ceil_div(self.pixels, PRODUCERS // self._pieces_of_pixel)
+        size = self.pixels * self.groups * depth.run * depth.channels * source.itemsize
+        if source.is_unaligned:
+            words = min(depth.run * depth.channels, source.vector) // 2 + 2
+            return Copies(size, words=turns * words, strays=strays)
+        return Copies(size, pieces=turns, strays=strays)
 
     def phases(self, window: Sequence[int]) -> list[list[tuple[int, int]]]:
         """For each tap of each phase, its index in the weights and its place in the patch."""
 
         def locate(taps: Sequence[tuple[int, int]]) -> tuple[int, int]:
-            index = place = 0
+            index = segment = pixel = 0
             for (weight, offset), axis, length in zip(taps, self.axes, window):
-                index, place = index * length + weight, place * axis.extent + axis.place(offset)
-            return index, place * self._pitches[0]
+                own_segment, start = axis.locate(offset)
+                index = index * length + weight
+                segment, pixel = segment * axis.segments + own_segment, pixel * axis.length + start
+            return index, (segment * self.segment_pixels + pixel) * self.rows.row_bytes
 
         each = itertools.product(*(reach.phases for reach in self.reaches))
-        return [[*map(locate, itertools.product(*phase))] for phase in each]
+        return [sorted(map(locate, itertools.product(*phase))) for phase in each]
 
-    def parameter(self, name: str, buffer: str, groups: int) -> Value:
-        """The kernel's `Patch`, whose type gets this name."""
-        depth, (pixel_pitch, vector_pitch, _) = self.depth, self._pitches
+    def _declaration(self, name: str) -> str:
+        depth, bits = self.depth, self._field_bits
         constants = dict(
+            kByTma=self.by_tma,
             kGroups=self.groups,
             kChannels=depth.channels,
             kRun=depth.run,
             kRunStep=self.reaches[-1].spacing if depth.run > 1 else 0,
             kVectors=depth.vectors,
-            kPiece=self.piece,
+            kPiece=self.source.piece,
             kPositions=math.prod(self.tile),
             kPixels=self.pixels,
-            kPixelPitch=pixel_pitch,
-            kVectorPitch=vector_pitch,
+            kSegmentPixels=self.segment_pixels,
+            kBoxes=self._boxes,
+            kRows=self.rows.rows,
+            kPanelVectors=self.rows.width,
             kBytes=self.bytes,
-            kHasGaps=bool(depth.run * depth.channels % VECTOR or self.pixels % 16),
+            kHasGaps=self.has_gaps,
+            kEndsOdd=all(n % 2 for n in self._shape),
         )
-        bits = self._field_bits
         guards = sum({1 << end >> 1 for end in itertools.accumulate(bits[::-1])})
-        axes = ", ".join(f"{{{', '.join(map(str, (*a, n)))}}}" for a, n in zip(self.axes, bits))
-        declaration = [
+        axes = (
+            ", ".join(map(str, (*axis, *more))) for axis, *more in zip(self.axes, self.box, bits)
+        )
+        lines = [
             f"struct {name}Layout {{",
             *(f"  static constexpr int {key} = {int(n)};" for key, n in constants.items()),
             f"  static constexpr uint32_t kGuards = {guards};",
-            f"  static constexpr PatchAxis kAlong[] = {{{axes}}};",
+            f"  static constexpr PatchAxis kAlong[] = {{{{{'}, {'.join(axes)}}}}};",
             "};",
             f"using {name} = Patch<T, {name}Layout>;",
         ]
+        return "\n".join(lines)
+
+    def parameter(self, name: str) -> Value:
+        """The kernel's `Patch`, whose type gets this name."""
+        source = self.source
         fields: dict[str, parameters.Field] = dict(
-            data=pointer("T", buffer).needing('#include "cuda/conv/patch.cuh"'),
-            sizes=integers([reach.size for reach in self.reaches]),
+            map=tensor_map(
+                source.name if self.by_tma else None,
+                self._shape,
+                [*self.box, self.rows.width * source.vector],
+                [*(axis.step for axis in self.axes), 1],
+            ),
+            data=pointer("T", source.name).needing(_HEADER),
+            sizes=integers(self._shape[:-1]),
             lows=integers([reach.low for reach in self.reaches]),
-            groups=groups,
-            channels=self.source_channels,
-            tiles_along=parameters.array([*map(divisor, _tiles_along(self.reaches, self.tile))]),
+            groups=source.groups,
+            channels=source.channels,
+            tiles_along=parameters.array([*map(divisor, tiles_along(self.reaches, self.tile))]),
         )
-        return parameters.declared(name, "\n".join(declaration), fields)
+        return parameters.declared(name, self._declaration(name), fields)
+
+
+@functools.lru_cache(256)
+def _taps_of_phases(reaches: tuple[Reach, ...]) -> list[int]:
+    lengths = ([len(phase) for phase in reach.phases] for reach in reaches)
+    return [*map(math.prod, itertools.product(*lengths))]

@@ -1,130 +1,169 @@
-"""The plans of the weight gradient: cc/cuda/conv/implicit_gemm_dw.rtc.cu."""
+"""The plans of the weight gradient: implicit_gemm/weight_gradient.rtc.cu."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxdnn._core.device import Device
 from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import WORKSPACE, divisor, pointer
 from jaxdnn._ops.arguments import ceil_div, part_size
-from jaxdnn._ops.conv.implicit_gemm import cost, reach
-from jaxdnn._ops.conv.implicit_gemm.columns import Columns, column_splits
-from jaxdnn._ops.conv.implicit_gemm.cost import Grid, Work
-from jaxdnn._ops.conv.implicit_gemm.patch import Depth, Patch, best_tile, depths
-from jaxdnn._ops.conv.spec import VECTOR, Problem
+from jaxdnn._ops.conv.implicit_gemm import pipeline, reach
+from jaxdnn._ops.conv.implicit_gemm.columns import TILE_COLUMNS, Columns, column_splits
+from jaxdnn._ops.conv.implicit_gemm.cost import Schedule, Work
+from jaxdnn._ops.conv.implicit_gemm.panels import HEADER_BYTES
+from jaxdnn._ops.conv.implicit_gemm.patch import Depth, Patch, Source, depths
+from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
+from jaxdnn._ops.conv.implicit_gemm.search import Space
+from jaxdnn._ops.conv.implicit_gemm.tiles import best_tile, conflicts
+from jaxdnn._ops.conv.spec import Problem
 
-_WARPS = 8
-_MOST_PRODUCTS = 40  # Whose sums a warp holds.
-_INSTRUCTIONS_PER_STEP = 12
+_MOST_UNROLLED = 32  # The left fragments of one pass of the innermost loop.
+_MOST_ROW_TILES = 14
+_MOST_STAGES = 4
 
 
-def _steps_at_once(row_tiles: int) -> int:
-    """For `wgmma`, so that a warpgroup starts about eight products before it waits."""
-    return max(8 // row_tiles, 1)
+class Rows(NamedTuple):
+    """How a block's warps share out its rows."""
+
+    warps: int
+    chunk_taps: int
+    tiles: int  # Of 16 rows, for each warp.
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     problem: Problem
     x: Patch
     dy: Patch
     columns: Columns
-    warps_down: int
-    chunk_taps: int
-    row_tiles: int  # Of 16 rows, for each warp.
+    rows: Rows
+    block: Block
     grid: Grid
+    stages: int
 
     @property
     def _warps_deep(self) -> int:
         """Those that hold the same sums, each over a part of the tile."""
-        return self.grid.warps // (self.warps_down * self.columns.warps)
+        return self.block.warps // (self.rows.warps * self.columns.warps)
+
+    @property
+    def _depth(self) -> int:
+        return ceil_div(self.dy.pixels, 16 * self._warps_deep)
+
+    @property
+    def _steps_at_once(self) -> int:
+        most = max(_MOST_UNROLLED // (self.rows.tiles * self.columns.warp_groups), 1)
+        return part_size(self._depth, min(most, 8))
 
     @property
     def shared_bytes(self) -> int:
-        adding_layers = 16 * 32 * self.grid.warps * self.columns.of_warp
-        ring = sum(self.grid.stages * p.bytes + p.table_bytes for p in (self.x, self.dy))
-        return max(ring, adding_layers)
+        adding_layers = 16 * 32 * self.block.warps * self.columns.of_warp * (self._warps_deep > 1)
+        ring = sum(self.stages * p.bytes + p.table_bytes for p in (self.x, self.dy))
+        return HEADER_BYTES + max(ring, adding_layers)
 
-    def microseconds(self, device: Device, traffic: int) -> float:
-        columns, rows, grid = self.columns, self.row_tiles, self.grid
-        steps = grid.warps * ceil_div(self.dy.pixels, 16 * self._warps_deep)
-        work = Work(instructions=steps * (_INSTRUCTIONS_PER_STEP + rows), barriers=1)
-        work = work.plus(cost.multiplying(columns, rows), steps)
-        work = work.plus(cost.loading(self.x)).plus(cost.loading(self.dy))
-        partials = 2 * grid.shares * self.problem.bytes_of("w")
-        summing = device.copying(2 * partials)
-        return cost.microseconds(device, grid, self.x.tiles, work, traffic) + summing
+    @property
+    def schedule(self) -> Schedule:
+        copies, depth, shares = self.x.copies.plus(self.dy.copies), self._depth, self.grid.shares
+        passes = sum(divmod(depth, self._steps_at_once))
+        work = Work(copies, depth, passes, steps=1, conflicts=conflicts(self.x.tile))
+        partial_bytes = 4 * shares * math.prod(self.problem.shape("w")) * (shares > 1)
+        return Schedule(
+            self.block,
+            self.grid,
+            self.columns,
+            self.rows.tiles,
+            self.stages,
+            self.x.tiles,
+            work,
+            partial_bytes=partial_bytes,
+            last_rounds=self.rows.tiles * self.columns.of_warp * (1 + (shares > 1)) // 2,
+            more_launches=shares > 1,
+        )
 
     def launch(self) -> Launch:
-        problem, x, grid = self.problem, self.x, self.grid
+        """With one share it writes w, and otherwise a partial sum of each to the workspace."""
+        problem, x, rows, is_whole = self.problem, self.x, self.rows, self.grid.shares == 1
         (taps,) = x.phases([along.window for along in x.reaches])
+        results = pointer("Result", "w" if is_whole else WORKSPACE)
         return Launch(
-            "conv/implicit_gemm_dw",
+            "conv/implicit_gemm/weight_gradient",
             problem.dtype,
             dict(
-                kWarpsDown=self.warps_down,
-                kRowTiles=self.row_tiles,
-                **self.columns.constants,
+                kWarpsDown=rows.warps,
+                **self.columns.constants(rows.tiles, self.block.consumer_registers),
                 kWarpsDeep=self._warps_deep,
-                kResidentBlocks=grid.resident,
-                kStages=grid.stages,
-                kStepsAtOnce=_steps_at_once(self.row_tiles),
+                **self.block.constants,
+                kStages=self.stages,
+                kStepsAtOnce=self._steps_at_once,
                 kTaps=len(taps),
                 kTapPlaces=[place for _, place in taps],
-                kChunkTaps=self.chunk_taps,
+                kChunkTaps=rows.chunk_taps,
                 kSharedBytes=self.shared_bytes,
             ),
             dict(
-                x=x.parameter("X", "x", problem.spec.groups),
-                dy=self.dy.parameter("Dy", "y", problem.spec.groups),
-                partials=pointer("float", WORKSPACE).needing(self.columns.macros),
+                x=x.parameter("X"),
+                dy=self.dy.parameter("Dy"),
+                results=results.needing(self.columns.macro(problem.dtype)),
                 weights=math.prod(problem.shape("w")),
                 tiles=x.tiles,
-                column_tiles=divisor(self.columns.tiles),
+                column_tiles=divisor(self.columns.parts),
                 slabs=divisor(x.slabs),
-                chunks=divisor(ceil_div(len(taps), self.chunk_taps)),
+                chunks=divisor(ceil_div(len(taps), rows.chunk_taps)),
             ),
-            blocks=[grid.parts, grid.shares],
-            threads=[32 * grid.warps],
+            blocks=self.grid,
+            threads=[self.block.threads],
             shared_bytes=self.shared_bytes,
+            other_types=dict(Result=problem.dtype if is_whole else "float32"),
         )
 
 
-def _row_splits(taps: int, vectors: int, columns: Columns) -> Iterator[tuple[int, int, int]]:
-    """The warps that share out the rows, the taps of a block, and a warp's tiles of rows."""
-    most_rows = 2 * (_MOST_PRODUCTS // columns.of_warp)
-    for warps in (4, 8) if columns.wgmma else (1, 2, 4, 8):
-        if warps * columns.warps <= _WARPS and (most := warps * most_rows // vectors):
+def _row_splits(taps: int, vectors: int, columns: Columns, warps: int) -> Iterator[Rows]:
+    most_products = 40 if warps <= 8 else 24  # Whose sums a warp has registers for.
+    most_rows = 2 * min(most_products // columns.of_warp, _MOST_ROW_TILES)
+    for down in range(4, warps + 1, 4) if columns.wgmma else range(1, warps + 1):
+        if warps % (down * columns.warps) == 0 and (most := down * most_rows // vectors):
             chunk = part_size(taps, most)
-            yield warps, chunk, ceil_div(chunk * vectors, 2 * warps)
+            yield Rows(down, chunk, ceil_div(chunk * vectors, 2 * down))
 
 
-def plans(device: Device, problem: Problem, most_shares: int) -> Iterator[Plan]:
-    of_pass, groups = reach.of_pass(problem), problem.spec.groups
-    inputs, outputs = problem.spec.inputs // groups, problem.spec.outputs // groups
+def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
+    """The workspace has room for `most_partials` copies of w in float32."""
+    of_pass, has_tma = reach.of_pass(problem), device.has_wgmma
+    inputs, outputs = Source.of(problem, "x"), Source.of(problem, "y")
     in_place = tuple(reach.pointwise(along.positions) for along in of_pass)
-    for depth, columns, positions in itertools.product(
-        depths(inputs, of_pass[-1]),
-        column_splits(groups, outputs, device.has_wgmma),
-        (32, 128, 256, 512),
-    ):
-        if columns.groups > 1 and depth.channels < inputs:
-            continue
-        reaches = depth.reaches(of_pass)
+
+    @functools.cache
+    def patches(columns: Columns, depth: Depth, positions: int) -> tuple[Patch, Patch]:
+        reaches, width = (
+            depth.reaches(of_pass),
+            Depth(TILE_COLUMNS * columns.tiles, 1, columns.tiles),
+        )
         tile = best_tile(reaches, positions)
-        x = Patch(reaches, tile, depth, columns.groups, inputs)
-        width = Depth(VECTOR * columns.vectors)
-        dy = Patch(in_place, tile, width, columns.groups, outputs, in_planes=columns.wgmma)
-        if not all(patch.can_be_loaded_by(32 * _WARPS) for patch in (x, dy)):
-            continue
-        (taps,), parts = x.taps_of_phases, x.slabs * columns.blocks(groups)
-        for warps_down, chunk, row_tiles in _row_splits(taps, depth.vectors, columns):
-            blocks, tiles = parts * ceil_div(taps, chunk), min(x.tiles, most_shares)
-            residents = cost.resident_blocks(_WARPS, columns, row_tiles, _steps_at_once(row_tiles))
-            for resident, stages in itertools.product(residents, (2, 3)):
-                grid = Grid.filling(device, blocks, tiles, resident, _WARPS, stages)
-                plan = Plan(problem, x, dy, columns, warps_down, chunk, row_tiles, grid)
-                if plan.shared_bytes <= cost.shared_bytes(device, resident):
+        x = Patch(inputs, reaches, tile, depth, columns.groups, has_tma)
+        return x, Patch(outputs, in_place, tile, width, columns.groups, has_tma, is_depth=True)
+
+    def plans(team: tuple[Columns, int], depth: Depth, positions: int) -> Iterator[Plan]:
+        columns, warps = team
+        if columns.groups > 1 and depth.channels < inputs.channels:
+            return
+        x, dy = patches(columns, depth, positions)
+        if not (x.can_be_loaded and dy.can_be_loaded):
+            return
+        (taps,), gathers = x.taps_of_phases, not (x.by_tma and dy.by_tma)
+        for rows in _row_splits(taps, depth.vectors, columns, warps):
+            parts = x.slabs * columns.blocks(inputs.groups) * ceil_div(taps, rows.chunk_taps)
+            for block in pipeline.blocks(device, warps, columns, rows.tiles, gathers):
+                grid = Grid.filling(device, block, parts, min(x.tiles, max(most_partials, 1)))
+                room = block.shared_bytes(device)
+                stages = min(
+                    (room - HEADER_BYTES - x.table_bytes - dy.table_bytes) // (x.bytes + dy.bytes),
+                    _MOST_STAGES,
+                )
+                plan = Plan(problem, x, dy, columns, rows, block, grid, stages)
+                if stages > 1 and plan.shared_bytes <= room:
                     yield plan
+
+    teams = itertools.product(column_splits(outputs.groups, outputs.channels, has_tma), (8, 12, 4))
+    return Space([[*teams], depths(inputs, of_pass[-1]), (128, 256, 512, 64, 32)], plans)

@@ -36,8 +36,12 @@ void MultiplyAdd(const uint32_t (&a)[4], const uint32_t* b, float (&sums)[4]) {
   } offer = {a, b, sums};
   emulator::Collectively(offer, [](Offer** offers) {
     float left[16][16], right[8][16];
-    auto unpack = [](uint32_t pair, float* to) {
-      for (int i = 0; i < 2; ++i) to[i] = BitCast<T>(static_cast<uint16_t>(pair >> 16 * i));
+    auto unpack = [](uint32_t word, float* to) {
+      if constexpr (std::is_same_v<T, float>) {
+        to[0] = BitCast<float>(word & ~0x1fffu), to[1] = 0;
+      } else {
+        for (int i = 0; i < 2; ++i) to[i] = BitCast<T>(static_cast<uint16_t>(word >> 16 * i));
+      }
     };
     for (int lane = 0; lane < 32; ++lane) {
       const int row = lane / 4, depth = lane % 4 * 2;
@@ -54,6 +58,8 @@ void MultiplyAdd(const uint32_t (&a)[4], const uint32_t* b, float (&sums)[4]) {
     }
   });
 }
+
+inline void RoundToTf32(uint32_t& bits) { bits = (bits + 0x1000) & ~0x1fffu; }
 
 // The destination holds NaNs until the copy is awaited.
 template <bool kShared = false, int kBytes = 16>

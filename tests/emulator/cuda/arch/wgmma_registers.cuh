@@ -3,25 +3,22 @@
 #pragma once
 
 #include "cuda/arch/mma.cuh"
+#include "cuda/arch/ring.cuh"
 
 namespace jaxdnn::cuda {
 
-struct Matrices {
-  const char* first;
-  int depth_pitch, column_pitch;
-};
-
-template <typename T, bool kTransposed, int kSteps, int kRows, int kVectors, typename F>
-void MultiplyInWarpgroup(const uint32_t (&a)[kSteps][kRows][4], F b,
-                         float (&sums)[kRows][kVectors][4]) {
+template <typename T, typename Right, bool kTransposed, int kSteps, int kRows, int kVectors,
+          typename LoadLeft, typename FindRight>
+void MultiplyInWarpgroup(LoadLeft left, FindRight right, float (&sums)[kRows][kVectors][4]) {
   const int lane = threadIdx.x % 32;
   for (int step = 0; step < kSteps; ++step) {
-    const Matrices right = b(step);
-    const char* row = right.first + lane / 8 % 2 * right.depth_pitch + lane % 8 * 16;
+    uint32_t a[kRows][4], b[2];
+    for (int i = 0; i < kRows; ++i) left(step, i, a[i]);
     for (int j = 0; j < kVectors; ++j) {
-      uint32_t factor[2];
-      LoadFragments<kTransposed>(row + j * right.column_pitch, factor);
-      for (int i = 0; i < kRows; ++i) MultiplyAdd<T>(a[step][i], factor, sums[i][j]);
+      const int offset = kTransposed ? lane % 16 * Right::kRowBytes + Right::Offset(j)
+                                     : (8 * j + lane % 8) * Right::kRowBytes + lane / 8 % 2 * 16;
+      LoadFragments<kTransposed>(SharedMemory() + Right::Swizzled(right(step) + offset), b);
+      for (int i = 0; i < kRows; ++i) MultiplyAdd<T>(a[i], b, sums[i][j]);
     }
   }
 }

@@ -1,0 +1,117 @@
+// From a warp's sums, through the epilogue, to memory.
+
+#pragma once
+
+#include "cuda/conv/implicit_gemm/chunk.cuh"
+#include "cuda/conv/implicit_gemm/quad.cuh"
+
+namespace jaxdnn::cuda {
+
+static_assert(Epilogue::kSums == 0 && !Epilogue::kReadsMask && !Epilogue::kWritesMask);
+
+// The block's columns are its groups side by side, in tiles. A warp has kRowTiles times 16 rows,
+// and kColumnTiles tiles of each of kWarpGroups groups.
+constexpr int kWarpTiles = kWarpGroups * kColumnTiles, kBlockColumns = Source::kGroups * kColumns;
+
+using Results = Quad<Result, kResultPiece>;
+constexpr int kItems = Results::kItems, kRounds = 2 * kRowTiles * kWarpTiles / kItems;
+constexpr int kChannelTableBytes = Epilogue::kPrepared * kBlockColumns * sizeof(float);
+static_assert(kWarpsAcross * kWarpTiles * kTileColumns == kBlockColumns);
+static_assert(kRounds * kItems == 2 * kRowTiles * kWarpTiles);
+
+using Sums = float[kRowTiles][kWarpTiles][4];
+
+// The whole block writes down what the epilogue needs for each of its columns.
+__device__ __forceinline__ void TabulateChannels(const Parameters& p, Part part, int table) {
+  for (int i = threadIdx.x; Epilogue::kPrepared && i < kBlockColumns; i += blockDim.x) {
+    const int group = Min(part.group + i / kColumns, p.source.groups - 1);
+    const int column = Min(part.column + i % kColumns, p.channels - 1);
+    const auto channels = p.epilogue.LoadChannels<1>(group * p.channels + column);
+    Each<Epilogue::kPrepared>([&](int k) {
+      reinterpret_cast<float*>(SharedMemory() + table)[k * kBlockColumns + i] =
+          channels.values[0][k];
+    });
+  }
+}
+
+// `column` counts from the block's first.
+__device__ __forceinline__ Span Locate(const Parameters& p, Part part, const Point& corner,
+                                       int phase, int row, unsigned column) {
+  const Point position = Source::Position(row);
+  const int channel = part.column + column % kColumns, group = part.group + column / kColumns;
+  bool exists = row < Source::kPositions && group < p.source.groups;
+  unsigned index = 0, pitch = 1, remainders = phase;
+  Source::EachAxis([&](auto axis) {
+    constexpr int kStride = kPhasesAlong[axis.value];
+    const int at = (corner.at[axis] + position.at[axis]) * kStride + Peel<kStride>(remainders);
+    exists &= at < p.sizes[axis];
+    index += at * pitch;
+    pitch *= p.sizes[axis];
+  });
+  // Each share of the depth has its own partial sums.
+  if constexpr (kSplitsDepth) index += blockIdx.z * pitch;
+  const int64_t at = uint64_t{index} * static_cast<unsigned>(p.source.groups * p.channels);
+  return {at + (group * p.channels + channel), exists ? p.channels - channel : 0};
+}
+
+// The producers ask for a tile of the epilogue's tensors, while its last products are still to
+// come.
+__device__ __forceinline__ void PrefetchTensors(const Parameters& p, unsigned thread, Part part,
+                                                const Point& corner, int phase) {
+  constexpr int kLine = 128 / sizeof(T), kLines = CeilDiv(kBlockColumns, kLine);
+#pragma unroll 1
+  for (; Epilogue::kTensors && thread < Source::kPositions * kLines; thread += kProducers) {
+    const Span to = Locate(p, part, corner, phase, thread / kLines, thread % kLines * kLine);
+    if (to.count <= 0) continue;
+    Each<Epilogue::kTensors>([&](int k) { PrefetchToL2(p.epilogue.tensors[k] + to.at); });
+  }
+}
+
+// `table` is where the lane's first column lies in that of TabulateChannels.
+__device__ __forceinline__ void FinishRound(const Parameters& p, const Sums& sums, int round,
+                                            const Results::Vector* fetched, int table, Span to) {
+  float values[Results::kVector];
+  Epilogue::Channels<Results::kVector> channels;
+  Each<kItems>([&](int i) {
+    const int row = (round * kItems + i) / kWarpTiles, tile = (round * kItems + i) % kWarpTiles;
+    Each<2>([&](int j) { values[2 * i + j] = sums[row / 2][tile][row % 2 * 2 + j]; });
+    Each<Epilogue::kPrepared>([&](int k) {
+      const auto* first = reinterpret_cast<const float*>(SharedMemory() + table);
+      const Pack<float, 2> pair = *Packs<2>(first + k * kBlockColumns + tile * kTileColumns);
+      Each<2>([&](int j) { channels.values[2 * i + j][k] = pair.parts[j]; });
+    });
+  });
+  Epilogue::Inputs<Results::kVector> inputs = {};
+  Each<Epilogue::kTensors>([&](int k) { inputs.tensors[k] = Results::Transposed(fetched[k]); });
+  const auto outputs = Epilogue::Apply(values, inputs, channels);
+  Each<Epilogue::kResults>(
+      [&](int k) { Results::Write(p.epilogue.results[k], to, outputs.results[k]); });
+}
+
+// For a warp whose sums start at the row `top` and the tile `first_tile`.
+__device__ __forceinline__ void Finish(const Parameters& p, const Sums& sums, Part part,
+                                       const Point& corner, int phase, int top, int first_tile,
+                                       int table) {
+  // The epilogue's tensors are fetched for several rounds, before the first is needed.
+  constexpr int kAtOnce = Epilogue::kTensors ? Max(4 / Room(Epilogue::kTensors), 1) : 1;
+  const unsigned lane = threadIdx.x % 32;
+  table += (first_tile * kTileColumns + lane % 4 * 2) * sizeof(float);
+  Each<CeilDiv(kRounds, kAtOnce)>([&](int batch) {
+    Span to[kAtOnce];
+    Results::Vector fetched[kAtOnce][Room(Epilogue::kTensors)];
+    Each<kAtOnce>([&](int i) {
+      if (batch * kAtOnce + i >= kRounds) return;
+      const unsigned own = kItems * (batch * kAtOnce + i) + Results::OwnItem();
+      const int row = top + own / kWarpTiles * 8 + lane / 4, tile = first_tile + own % kWarpTiles;
+      to[i] = Locate(p, part, corner, phase, row, tile * kTileColumns + Results::OwnColumn());
+      Each<Epilogue::kTensors>(
+          [&](int k) { fetched[i][k] = Results::Fetch(p.epilogue.tensors[k], to[i]); });
+    });
+    Each<kAtOnce>([&](int i) {
+      const int round = batch * kAtOnce + i;
+      if (round < kRounds) FinishRound(p, sums, round, fetched[i], table, to[i]);
+    });
+  });
+}
+
+}  // namespace jaxdnn::cuda
