@@ -12,7 +12,7 @@ from jaxdnn import optim, tensor
 from jaxdnn._core import ffi, library
 from jaxdnn._nvrtc.launch import Target
 from jaxdnn._ops.conv.candidates import conv3x3
-from support import has_wgmma, normal, only_candidate, with_gradients
+from support import has_wgmma, normal, only_candidates, with_gradients
 
 
 def _conv_batch_norm(x, w, implementation):
@@ -124,6 +124,6 @@ def custom_calls(platform, *kinds):
     with mock.patch.object(ffi.CustomCall, "__call__", record):
         for name, (f, args) in (item for kind in kinds for item in calls(*kind).items()):
             # At so small a size, the implicit GEMM is the faster.
-            with only_candidate(conv3x3) if name == "3x3" and has_wgmma() else nullcontext():
+            with only_candidates(conv3x3) if name == "3x3" and has_wgmma() else nullcontext():
                 f.trace(*args).lower(lowering_platforms=({"gpu": "cuda"}.get(platform, platform),))
     return list(found)

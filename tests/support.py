@@ -48,11 +48,12 @@ def each_implementation(op, without=()):
 
 
 @contextmanager
-def only_candidate(module):
-    """What is lowered inside has this one way to run a convolution."""
+def only_candidates(*modules):
+    """What is lowered inside has just these ways to run a convolution."""
     with ExitStack() as stack:
         for result, op in CONV.items():
-            stack.enter_context(mock.patch.object(op, "candidates", [module.CANDIDATE(result)]))
+            offered = [module.CANDIDATE(result) for module in modules]
+            stack.enter_context(mock.patch.object(op, "candidates", offered))
         yield
 
 

@@ -106,7 +106,8 @@ def test_the_figures_and_how_they_show(tmp_path):
     for error, fn in ((report.error, accelerate(apply)), (report.plain_error, apply)):
         gap = np.asarray(jax.jit(fn)(variables, x)[0], "float64") - exact
         assert error == pytest.approx(np.linalg.norm(gap) / np.linalg.norm(exact), 0.02)
-    assert report.error != report.plain_error  # Though `fn` came accelerated.
+    if jax.default_backend() == "cpu":  # On a GPU, both sides may round alike.
+        assert report.error != report.plain_error  # Though `fn` came accelerated.
     assert report.speedup == report.plain_seconds / report.seconds
     assert (
         0 < report.seconds < report.compile_seconds

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import jaxdnn
 from drawing import drawn
 from jaxdnn._core import device
-from jaxdnn._ops.conv.candidates import conv3x3
+from jaxdnn._ops.conv.candidates import conv3x3, direct, gemm
 from reference import ACTIVATIONS, F, check, in_layout, through_first, torch
 from support import (
     DTYPES,
@@ -17,7 +17,7 @@ from support import (
     cases,
     each_implementation,
     normal,
-    only_candidate,
+    only_candidates,
     targets,
     wide,
     with_gradients,
@@ -235,8 +235,9 @@ def test_pointwise_on_tensor_cores(dtype, rows, inputs, outputs, activation):
         normal(1, inputs, outputs, dtype=dtype, scale=inputs**-0.5),
     )
     args = x, w, normal(outputs), normal(rows, outputs, dtype=dtype)
-    assert "gemm" in targets(ours, *args)
-    check(ours, lambda x, w, b, r: x @ w[0] + b + r, *args, activation=activation, slack=2)
+    with only_candidates(gemm, direct):
+        assert "gemm" in targets(ours, *args)
+        check(ours, lambda x, w, b, r: x @ w[0] + b + r, *args, activation=activation, slack=2)
 
 
 @pytest.mark.gpu
@@ -256,7 +257,7 @@ def test_3x3_on_hopper(dtype, x_shape, outputs, padding, fused, activation):
     if not device.current().has_wgmma:
         pytest.skip("it needs a Hopper card")
     options = dict(padding=padding, fused=fused, activation=activation)
-    with only_candidate(conv3x3):
+    with only_candidates(conv3x3):
         check_conv(jaxdnn.conv, x_shape, (outputs, x_shape[1], 3, 3), "native", dtype, **options)
 
 
@@ -264,8 +265,9 @@ def test_3x3_on_hopper(dtype, x_shape, outputs, padding, fused, activation):
     "card, x_shape, outputs, passes",
     [
         ("H100", (32, 64, 64, 64), 64, {"conv3x3", "conv3x3_dx", "conv3x3_dw"}),
-        ("H100", (32, 16, 16, 512), 512, {"cudnn_conv", "cudnn_conv_dx", "conv3x3_dw"}),
-        ("H100", (2048, 7, 7, 64), 64, {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}),
+        ("H100", (32, 64, 64, 16), 16, {"implicit_gemm", "implicit_gemm_dx", "implicit_gemm_dw"}),
+        ("H100", (256, 7, 7, 512), 512, {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}),
+        ("A100", (32, 64, 64, 16), 16, {"implicit_gemm", "implicit_gemm_dx", "implicit_gemm_dw"}),
         ("A100", (32, 64, 64, 64), 64, {"cudnn_conv", "cudnn_conv_dx", "cudnn_conv_dw"}),
     ],
 )

@@ -18,7 +18,7 @@ from jaxdnn._ops.conv.ops import CONV
 from jaxdnn._ops.conv.spec import ConvSpec
 from jaxdnn._ops.window import Axis
 from reference import F, check
-from support import cases, normal
+from support import cases, normal, only_candidates
 
 # The shape of x and of w, channels first, and the options.
 LAYERS = {
@@ -121,13 +121,11 @@ def card():
         cudnn_workspaces=lambda _, *call: [bytes for _, bytes in fitting(*call[:3])][: call[3]],
         cudnn_trial=trial,
     )
-    with mock_gpu.installed(module):
+    with mock_gpu.installed(module), only_candidates(cudnn):
         yield module
 
 
-DILATED = partial(
-    jaxdnn.conv, dilation=3, padding="same", precision="default", implementation="cudnn"
-)
+DILATED = partial(jaxdnn.conv, dilation=3, padding="same", precision="default")
 SHAPES = [jax.ShapeDtypeStruct(s, "float32") for s in [(32, 1024, 512), (5, 512, 512)]]
 LARGE = 200 * 2**20
 

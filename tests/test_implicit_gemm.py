@@ -22,7 +22,7 @@ import emulator
 import jaxdnn
 from jaxdnn._core import device
 from jaxdnn._ops.conv.candidates import implicit_gemm
-from support import both_ways, cases, normal, only_candidate, targets
+from support import both_ways, cases, normal, only_candidates, targets
 from test_nvrtc import CARDS, assert_all_compile, collected
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
@@ -114,7 +114,7 @@ def running(seed=None, **traits):
         return 0, random.Random(seed).choice(plans)
 
     with ExitStack() as stack:
-        stack.enter_context(only_candidate(implicit_gemm))
+        stack.enter_context(only_candidates(implicit_gemm))
         stack.enter_context(mock.patch.object(implicit_gemm, "_fastest", planned))
         if not ON_GPU:
             stack.enter_context(emulator.emulating(device.CARDS["H100"]))
@@ -242,7 +242,7 @@ def test_past_2_to_the_31_elements(channels):
         a.astype(jnp.bfloat16) for a in integers(case.shape[1:], case.weights, case.shape[1:])
     )
     last = lambda a: jnp.zeros(case.shape, a.dtype).at[-1].set(a)
-    with only_candidate(implicit_gemm):
+    with only_candidates(implicit_gemm):
         y, (dx, dw) = jax.jit(both_ways(case.conv))(last(dy), last(x), w)
     tensors = [torch.tensor(np.float64(a), requires_grad=True) for a in (x[None], w)]
     wanted = case.in_torch(*tensors)
@@ -260,7 +260,7 @@ def lowered_targets(case):
 @pytest.mark.slow
 @cases("card, kind", [*zip(CARDS, ["groups of 12", "wide", "one channel in 3-d"])])
 def test_its_variants_compile(card, kind):
-    with only_candidate(implicit_gemm), device.imagining(device.CARDS[card]), collected() as found:
+    with only_candidates(implicit_gemm), device.imagining(device.CARDS[card]), collected() as found:
         names = lowered_targets(KINDS[kind])
     assert names == {"implicit_gemm", "implicit_gemm_dx", "implicit_gemm_dw"}
     assert_all_compile(found, card)
@@ -275,7 +275,7 @@ def test_its_variants_compile(card, kind):
     ],
 )
 def test_what_it_cannot_take_is_refused(case, cause):
-    with only_candidate(implicit_gemm), pytest.raises(NotImplementedError, match=cause):
+    with only_candidates(implicit_gemm), pytest.raises(NotImplementedError, match=cause):
         lowered_targets(case)
 
 

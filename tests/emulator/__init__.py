@@ -1,7 +1,7 @@
 """Runs kernels that are specialised at run time on the CPU, thread by thread.
 
 It checks a kernel's indices, barriers and fragments, and says nothing of its speed or of the
-hardware. It knows `mma.sync`, `ldmatrix`, `cp.async`, rings, TMA's loads and `wgmma` from registers.
+hardware. It knows `mma.sync`, `ldmatrix`, `cp.async`, TMA's loads and `wgmma` from registers.
 """
 
 import ctypes

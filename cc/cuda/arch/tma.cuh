@@ -48,8 +48,8 @@ __device__ __forceinline__ void LoadBox(int slot, uint32_t to, const TensorMap& 
       : "memory");
 }
 
-__device__ __forceinline__ void LoadBox(int slot, uint32_t to, const TensorMap& map,
-                                        const int (&at)[4], int channel) {
+__device__ __forceinline__ void LoadVolumeBox(int slot, uint32_t to, const TensorMap& map,
+                                              const int (&at)[4], int channel) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),

@@ -48,7 +48,7 @@ struct Filling {
 
   __device__ __forceinline__ void Box(int place, const TensorMap& map, const int (&at)[4],
                                       int channel, int size) {
-    if (threadIdx.x % 32 == 0) LoadBox(slot, SharedAddress() + place, map, at, channel);
+    if (threadIdx.x % 32 == 0) LoadVolumeBox(slot, SharedAddress() + place, map, at, channel);
     bytes += size;
   }
 

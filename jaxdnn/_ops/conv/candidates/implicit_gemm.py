@@ -1,4 +1,4 @@
-"""Any convolution in half precision, and two of its passes in TF32, on tensor cores. `conv/implicit_gemm` plans it."""
+"""Any convolution on tensor cores, but for a weight gradient in TF32. See `conv/implicit_gemm`."""
 
 import functools
 import math

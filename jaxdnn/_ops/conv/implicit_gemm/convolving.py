@@ -14,7 +14,7 @@ from jaxdnn._ops.conv.implicit_gemm import pipeline, reach
 from jaxdnn._ops.conv.implicit_gemm.chunk import Weights
 from jaxdnn._ops.conv.implicit_gemm.columns import TILE_COLUMNS, Columns, column_splits
 from jaxdnn._ops.conv.implicit_gemm.cost import Copies, Schedule, Stores, Work
-from jaxdnn._ops.conv.implicit_gemm.panels import HEADER_BYTES
+from jaxdnn._ops.conv.implicit_gemm.panels import HEADER_BYTES, SECTOR_BYTES
 from jaxdnn._ops.conv.implicit_gemm.patch import Depth, Patch, Source, depths
 from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
 from jaxdnn._ops.conv.implicit_gemm.search import Space
@@ -23,7 +23,6 @@ from jaxdnn._ops.conv.spec import SOURCES, Problem
 from jaxdnn._ops.window import in_3d
 
 MOST_BY_CHANNEL = 4  # The epilogue's values that shared memory has room for.
-_SECTOR_BYTES = 32
 _MOST_UNROLLED = 48  # The left fragments of one pass of the innermost loop.
 # A block's warps, and each one's tiles of rows.
 _SHAPES = (8, 2), (8, 1), (8, 4), (12, 1), (12, 2), (12, 3), (12, 4), (4, 1), (4, 2), (4, 4)
@@ -67,9 +66,9 @@ class Plan(NamedTuple):
         size = columns.groups * min(TILE_COLUMNS * columns.tiles, result.channels) * result.itemsize
         is_whole = columns.blocks(result.groups) == columns.warps == 1
         # A store that fills only a part of a sector costs as much as one that fills it.
-        filled = min(max(size / columns.warps, is_whole * _SECTOR_BYTES / stride), _SECTOR_BYTES)
+        filled = min(max(size / columns.warps, is_whole * SECTOR_BYTES / stride), SECTOR_BYTES)
         pieces = min(result.channels, result.vector) // result.piece
-        adjoin = is_whole and (stride == 1 or size < _SECTOR_BYTES)
+        adjoin = is_whole and (stride == 1 or size < SECTOR_BYTES)
         return Stores(
             rounds=phases * row_tiles * columns.of_warp * 4 // result.vector,
             sectors=rows * size / filled * pieces,

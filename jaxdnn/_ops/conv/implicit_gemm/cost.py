@@ -61,36 +61,36 @@ class Rates(NamedTuple):
     """Cycles for each thing that a schedule counts."""
 
     # Of the tensor cores, for a product of 16x8x16.
-    wgmma: float = 0.887
-    mma: float = 1.73
+    wgmma: float = 0.914
+    mma: float = 1.77
     # Of the unit that loads and stores.
-    matrix: float = 1.09
-    conflict: float = 0.25
-    piece: float = 13
-    word: float = 12
-    gathered_stray: float = 1.1
-    sector: float = 2
-    stored_stray: float = 0.98
+    matrix: float = 1.07
+    conflict: float = 0.31
+    piece: float = 16
+    word: float = 19
+    gathered_stray: float = 1
+    sector: float = 2.1
+    stored_stray: float = 0.97
     # Of TMA.
-    box_row: float = 1.3
-    box_stray: float = 0.09
+    box_row: float = 1.2
+    box_stray: float = 0.045
     # Of the schedulers.
-    issuing_piece: float = 65
-    issuing_word: float = 10
+    issuing_piece: float = 64
+    issuing_word: float = 15
     # How long one consumer waits.
-    wgmma_fragment: float = 45
-    mma_fragment: float = 4.3
-    mma_product: float = 4.6
-    loop_pass: float = 73
-    round: float = 100
-    last_round: float = 35
+    wgmma_fragment: float = 46
+    mma_fragment: float = 3.1
+    mma_product: float = 4.5
+    loop_pass: float = 110
+    round: float = 53
+    last_round: float = 33
     # How long one producer waits.
-    box: float = 4.8
-    piece_latency: float = 12
-    word_latency: float = 50
-    element_latency: float = 150
-    step: float = 230
-    copy_latency: float = 1200
+    box: float = 2
+    piece_latency: float = 13
+    word_latency: float = 71
+    element_latency: float = 99
+    step: float = 380
+    copy_latency: float = 1000
 
 
 _FITTED = Rates()

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jaxdnn._ops.arguments import ceil_div
 
-VECTOR_BYTES = 16
+VECTOR_BYTES, SECTOR_BYTES = 16, 32
 HEADER_BYTES = 1024  # As in cc/cuda/arch/ring.cuh. Each matrix is aligned to as many.
 LONGEST_BOX = 256  # TMA copies at most this many elements along an axis, with those that it skips.
 

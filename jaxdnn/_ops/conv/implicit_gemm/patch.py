@@ -10,7 +10,7 @@ from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.parameters import Value, divisor, integers, pointer, tensor_map
 from jaxdnn._ops.arguments import ceil_div, part_size
 from jaxdnn._ops.conv.implicit_gemm.cost import Copies
-from jaxdnn._ops.conv.implicit_gemm.panels import LONGEST_BOX, VECTOR_BYTES, Panels
+from jaxdnn._ops.conv.implicit_gemm.panels import LONGEST_BOX, SECTOR_BYTES, VECTOR_BYTES, Panels
 from jaxdnn._ops.conv.implicit_gemm.pipeline import PRODUCERS
 from jaxdnn._ops.conv.implicit_gemm.reach import Reach, pointwise
 from jaxdnn._ops.conv.implicit_gemm.tiles import PatchAxis, tiles_along
@@ -112,7 +112,9 @@ class Patch:
         self.groups = groups  # Those in the patch.
         self.axes = axes = [*map(PatchAxis.of, reaches, tile)]
         self.box = [axis.length for axis in axes]
-        self.by_tma = has_tma and source.piece == source.vector
+        # TMA takes twice as long over rows that start within a sector.
+        starts = math.gcd(groups, source.groups) * source.channels * source.itemsize
+        self.by_tma = has_tma and source.piece == source.vector and starts % SECTOR_BYTES == 0
         self.by_tma &= all(axis.step <= _LONGEST_STEP for axis in axes)
         if self.by_tma:
             padded, box = _in_boxes(axes)

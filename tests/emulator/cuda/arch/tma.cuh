@@ -15,7 +15,8 @@ struct alignas(64) TensorMap {
   int64_t sizes[5], box[5], steps[5];
 };
 
-inline void LoadBox(int slot, uint32_t to, const TensorMap& map, const int (&at)[4], int channel) {
+inline void LoadVolumeBox(int slot, uint32_t to, const TensorMap& map, const int (&at)[4],
+                          int channel) {
   const int start[] = {channel, at[3], at[2], at[1], at[0]}, row = map.box[0] * sizeof(Element);
   int count = 1;
   for (int axis = 0; axis < 5; ++axis) {
