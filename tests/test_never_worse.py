@@ -187,6 +187,19 @@ def test_half_precision(name, dtype, seed):
         assert_never_worse(lambda a, hold: activation(linear_part(a, hold)), a, dy, dtype)
 
 
+@cases("dtype", ["bfloat16", "float16"])
+@cases("activation", [lambda z: z, jax.nn.silu, lambda z: z * jnp.tanh(jnp.square(z))])
+@cases("name", ["batch norm", "group norm"])
+def test_a_wide_norm_between_narrow_layers_takes_in_both_casts(name, activation, dtype):
+    def f(a, hold=None):
+        return activation(LAYERS[name](a, hold)).astype(a["x"].dtype)
+
+    a = drawn(3, dtype)
+    assert_never_worse(f, a, np.random.default_rng(0).standard_normal(a["x"].shape), dtype)
+    (row,) = jaxdnn.explain(jaxdnn.accelerate(f), a).rows
+    assert "f32[4,12,12" not in row.shapes
+
+
 @cases("side", [3, 5, 7])
 @cases("shape", [(1, 32, 32, 1), (2, 17, 9, 8)], ids=str)
 def test_pools_of_whole_numbers_are_as_exact_as_the_plain_ones(side, shape):

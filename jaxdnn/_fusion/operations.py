@@ -97,8 +97,8 @@ PRIMITIVES = {
     "min": Operation(
         jnp.minimum, "Minimum({0}, {1})", lambda g, out, a, b: [_larger(g, b, a), _larger(g, a, b)]
     ),
-    "sin": Operation(lax.sin, "Sin<T>({0})", lambda g, out, a: [g * apply("cos", a)]),
-    "cos": Operation(lax.cos, "Cos<T>({0})", lambda g, out, a: [-g * apply("sin", a)]),
+    "sin": Operation(lax.sin, "Sin<Rounded>({0})", lambda g, out, a: [g * apply("cos", a)]),
+    "cos": Operation(lax.cos, "Cos<Rounded>({0})", lambda g, out, a: [-g * apply("sin", a)]),
     "exp": Operation(lax.exp, "Exp({0})", lambda g, out, a: [g * out]),
     "expm1": Operation(lax.expm1, "expm1({0})", lambda g, out, a: [g * apply("exp", a)]),
     "log": Operation(lax.log, "log({0})", lambda g, out, a: [g / a]),

@@ -35,6 +35,11 @@ class Launch:
     cooperative: bool = False  # Whether the blocks meet at a barrier, and so must all be resident.
     other_types: Mapping[str, Any] = field(default_factory=dict)
 
+    @property
+    def types(self) -> dict[str, Any]:
+        """`Rounded` has the precision of the kernel's values, which its functions must match."""
+        return {"T": self.dtype, "Rounded": self.dtype, **self.other_types}
+
 
 def require_compiler(site: Site) -> None:
     if site.device.is_local and (refusal := compiler.refusal(site.device.capability)):
@@ -58,9 +63,7 @@ def _attributes(site: Site, launch: Launch, buffers: list[str]) -> dict[str, Any
     if any(count > most for count, most in zip(launch.blocks, _MOST_BLOCKS)):
         raise Unsupported("the problem is too large for one launch")
     record = parameters.record("Parameters", **launch.parameters)
-    types = {
-        k: _TYPES[np.dtype(t).name] for k, t in dict(launch.other_types, T=launch.dtype).items()
-    }
+    types = {k: _TYPES[np.dtype(t).name] for k, t in launch.types.items()}
     source = variants.text(launch.template, types, launch.constants, record.declarations)
     if site.device.is_local:
         variants.start(source, site.device.capability)

@@ -27,6 +27,7 @@ __device__ __forceinline__ float WithinOneTurn(float angle) {
   return fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle));
 }
 
+// T is the type to whose precision the kernel's values are rounded.
 template <typename T>
 __device__ __forceinline__ Wide<T> Sin(Wide<T> angle) {
   if constexpr (sizeof(T) > 2) {

@@ -105,7 +105,7 @@ def _fused(
     of_residual = unused("residual", producer.operands)
     more = _affine(e, producer, builder) + Chain.of(*[Z + tensor(of_residual)] * bool(residual))
     require(root.shape == y.shape and (more or ending.inside))
-    require(root.dtype == producer.result.dtype)
+    uncast = {} if root.dtype == producer.result.dtype else _narrow_input(producer, root.dtype)
     require(not producer.call.instances, "the op is under a vmap over more than its batch")
     fixed = as_fixed(spec.epilogue + more)
     require(fixed and not fixed.activation, f"the op ends with {spec.epilogue} already")
@@ -127,9 +127,10 @@ def _fused(
 
     sources = producer.operands | {name: node for node, name in builder.leaves.items()}
     sources |= {of_residual: residual} if residual else {}
-    stored = _stored_weight(producer) if has_arithmetic_by_channel(more) else None
-    if stored:
-        sources["w"] = stored[0]
+    if has_arithmetic_by_channel(more):
+        # One kernel can then do all of a small layer.
+        uncast |= _before_its_cast(producer, "w", jnp.float32)
+    sources |= {name: cast.source.args[0] for name, cast in uncast.items()}
 
     def run(*values: Any) -> list[Any]:
         call, chain, operands = producer.call, more, dict(zip(sources, values))
@@ -141,8 +142,7 @@ def _fused(
             operands[name] = jnp.broadcast_to(jnp.asarray(operands[name], wide).ravel(), channels)
         if is_constant:  # XLA does that arithmetic once, while it compiles.
             chain, operands = hoist(chain, operands, jax.ShapeDtypeStruct(channels, wide))
-        if stored:
-            operands["w"] = stored[1].forward(operands["w"])
+        operands |= {name: cast.forward(operands[name]) for name, cast in uncast.items()}
         if residual:
             operands[of_residual] = view.backward(
                 jnp.reshape(operands[of_residual], producer.value.shape)
@@ -157,10 +157,19 @@ def _fused(
     return Match(part(whole, 0), absorbed, producer.other_results(whole))
 
 
-def _stored_weight(producer: Producer) -> tuple[Node, View] | None:
-    """A float32 weight before its cast, so that one kernel can do all of a small layer."""
-    if "w" not in producer.operands:
-        return None
-    view = View(producer.operands["w"], producer.graph)
-    is_cast = view.source.op == "convert_element_type" and view.source.args[0].dtype == jnp.float32
-    return (view.source.args[0], view) if is_cast else None
+def _before_its_cast(producer: Producer, name: str, dtype: Any) -> dict[str, View]:
+    """The way to an operand from its cast, if that is from `dtype`."""
+    if name not in producer.operands:
+        return {}
+    view = View(producer.operands[name], producer.graph)
+    is_cast = view.source.op == "convert_element_type" and view.source.args[0].dtype == dtype
+    return {name: view} if is_cast else {}
+
+
+def _narrow_input(producer: Producer, dtype: Any) -> dict[str, View]:
+    """A norm computes in the wide type anyway, so it takes in a cast to that and one back."""
+    has_one_tensor = "w" not in producer.operands and not producer.call.spec.epilogue.batched
+    require(has_one_tensor and producer.result.dtype == wide_type(dtype))
+    uncast = _before_its_cast(producer, "x", dtype)
+    require(uncast)
+    return uncast

@@ -181,7 +181,10 @@ class Plan(NamedTuple):
             blocks=self.grid,
             threads=[self.block.threads],
             shared_bytes=self.shared_bytes,
-            other_types=dict(Result="float32" if self.grid.splits > 1 else problem.dtype),
+            other_types=dict(
+                Result="float32" if self.grid.splits > 1 else problem.dtype,
+                Rounded="float16",  # TF32 has no more digits than that.
+            ),
         )
 
 
