@@ -15,14 +15,13 @@ from jax import Array
 
 from jaxdnn._core import library
 from jaxdnn._core.call import Arrays
-from jaxdnn._core.device import overlapping
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._fusion.peeling import unless_fixed
 from jaxdnn._ops import cudnn, window
 from jaxdnn._ops.arguments import like
-from jaxdnn._ops.conv import forms, precompiled
+from jaxdnn._ops.conv import cudnn_cost, forms, precompiled
 from jaxdnn._ops.conv.forms import Form
 from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS, ConvKernel, solve_peeled
 from jaxdnn._ops.conv.solver import Solver
@@ -36,8 +35,6 @@ _GOOD_SUGGESTIONS = 8
 # and the last resorts only above the second.
 _NEAR_THE_FLOOR, _FAR_ABOVE_THE_FLOOR = 2, 6
 _LEAST_GAIN = 1.05  # So that the noise of timing does not change the program.
-_TILE_COLUMNS, _TILE_DEPTH_BYTES = 64, 128
-_SHARE_WITH_GROUPS = 0.33
 
 
 def _attributes(problem: Problem) -> dict[str, Any]:
@@ -218,39 +215,8 @@ def _refusal(problem: Problem, epilogue: Chain) -> str:
     return unless_fixed(epilogue)
 
 
-def _flops_in_tiles(problem: Problem) -> float:
-    """Its tiles have 64 columns and a depth of 128 bytes, however few channels there are."""
-    spec = problem.spec
-    deep, wide = (
-        (spec.outputs, spec.inputs) if problem.result == "x" else (spec.inputs, spec.outputs)
-    )
-    depth = _TILE_DEPTH_BYTES // problem.dtype.itemsize
-    return problem.flops * (deep + -deep % depth) / deep * (wide + -wide % _TILE_COLUMNS) / wide
-
-
 def _estimate(site: Site, problem: Problem) -> float:
-    """The shares of the floor's rates are those that it reaches at best on an H100."""
-    spec, device = problem.spec, site.device
-    channels = (
-        problem.shape(problem.result)[-1]
-        if problem.result != "w"
-        else min(spec.inputs, spec.outputs)
-    )
-    of_arithmetic = 0.75 if channels <= 64 else 0.9
-    of_bandwidth = 0.5 if spec.is_depthwise else 0.77 if spec.epilogue.whole.reads("tensor") else 1
-    copying = problem.copying(device) / of_bandwidth
-    if spec.is_depthwise or (spec.is_pointwise and problem.fills_vectors):
-        return max(problem.multiplying(device) / of_arithmetic, copying)
-    _, restated, moved = next(_distinct_forms(problem))
-    # The three passes share two transposes of the weight.
-    round_it = device.copying(moved + 4 / 3 * problem.bytes_of("w"))
-    # Those and the copies take a launch each, and a weight gradient two for its partial sums.
-    round_it += LAUNCH_MICROSECONDS / 2 * (1 + (moved > 0) + 2 * (problem.result == "w"))
-    if spec.groups > 1:
-        return round_it + restated.floor(device) / _SHARE_WITH_GROUPS
-    multiplying = device.multiplying(_flops_in_tiles(restated), problem.dtype.itemsize)
-    multiplying = max(multiplying / 0.9, problem.multiplying(device) / of_arithmetic)
-    return round_it + overlapping(multiplying, copying, power=2)
+    return cudnn_cost.microseconds(site.device, problem)
 
 
 CANDIDATE = ConvKernel("cudnn", _estimate, _refusal, _run, implementation="cudnn").candidate

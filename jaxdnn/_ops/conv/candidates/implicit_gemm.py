@@ -16,13 +16,14 @@ from jaxdnn._nvrtc.parameters import WORKSPACE
 from jaxdnn._ops import window
 from jaxdnn._ops.conv import specialised
 from jaxdnn._ops.conv.implicit_gemm import convolving, cost, weight_gradient
+from jaxdnn._ops.conv.implicit_gemm.patch import Source
 from jaxdnn._ops.conv.implicit_gemm.search import Space
 from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS, ConvKernel, solve_peeled
 from jaxdnn._ops.conv.solver import Solver
 from jaxdnn._ops.conv.spec import SOURCES, Problem
 
 _MOST_TAPS = 2**12  # Its tables must fit in constant memory.
-_MARGIN_ON_OTHER_CARDS = 1.5  # Its costs were fitted on an H100.
+_LONGEST_RAGGED_ROW = 64
 _TARGETS = specialised.targets("implicit_gemm")
 
 Plan = convolving.Plan | weight_gradient.Plan
@@ -60,6 +61,13 @@ def _check_sizes(problem: Problem) -> None:
         raise Unsupported(f"it takes windows and strides of at most {_MOST_TAPS} elements")
 
 
+def _margin(device: Device, problem: Problem) -> float:
+    """For what the costs were not fitted to: other cards, and long rows that are not aligned."""
+    sides = (Source.of(problem, name) for name in "xy")
+    is_ragged = any(side.piece == 1 and side.channels > _LONGEST_RAGGED_ROW for side in sides)
+    return (1 if device.capability == 90 else 1.5) * (1.7 if is_ragged else 1)
+
+
 def _estimate(site: Site, problem: Problem) -> float | None:
     spec = problem.spec
     has_type = problem.dtype.itemsize == 2 or (problem.in_tf32 and problem.result != "w")
@@ -70,7 +78,9 @@ def _estimate(site: Site, problem: Problem) -> float | None:
     microseconds, device = _planned(site, problem)[0], site.device
     if _transposes(problem):
         microseconds += device.copying(2 * problem.bytes_of("w")) + LAUNCH_MICROSECONDS / 2
-    return microseconds * (1 if device.capability == 90 else _MARGIN_ON_OTHER_CARDS)
+    if spec.channels_first and spec.is_pointwise:  # cuDNN multiplies those as they lie.
+        microseconds += device.copying(2 * problem.bytes_of("xy"))
+    return microseconds * _margin(device, problem)
 
 
 def _refusal(problem: Problem, epilogue: Chain) -> str:

@@ -61,36 +61,37 @@ class Rates(NamedTuple):
     """Cycles for each thing that a schedule counts."""
 
     # Of the tensor cores, for a product of 16x8x16.
-    wgmma: float = 0.914
+    wgmma: float = 0.916
     mma: float = 1.77
     # Of the unit that loads and stores.
     matrix: float = 1.07
-    conflict: float = 0.31
+    conflict: float = 0.29
     piece: float = 16
     word: float = 19
     gathered_stray: float = 1
     sector: float = 2.1
-    stored_stray: float = 0.97
+    stored_stray: float = 0.96
     # Of TMA.
     box_row: float = 1.2
-    box_stray: float = 0.045
+    box_stray: float = 0.036
     # Of the schedulers.
-    issuing_piece: float = 64
-    issuing_word: float = 15
+    issuing_piece: float = 63
+    issuing_word: float = 16
     # How long one consumer waits.
     wgmma_fragment: float = 46
-    mma_fragment: float = 3.1
-    mma_product: float = 4.5
+    mma_fragment: float = 2.8
+    mma_product: float = 4.7
     loop_pass: float = 110
-    round: float = 53
-    last_round: float = 33
+    round: float = 49
+    last_round: float = 31
     # How long one producer waits.
-    box: float = 2
+    box: float = 1.5
     piece_latency: float = 13
     word_latency: float = 71
     element_latency: float = 99
-    step: float = 380
+    step: float = 390
     copy_latency: float = 1000
+    wave: float = 5200
 
 
 _FITTED = Rates()
@@ -156,6 +157,7 @@ def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITT
         + together * _in_tma(s.first_copies, rates)
         + rates.last_round * s.last_rounds * s.block.warps
     )
-    cycles = blocks / together * (ceil_div(s.tiles, grid.shares) * tile + ends)
+    waves = blocks / together
+    cycles = waves * (ceil_div(s.tiles, grid.shares) * tile + ends) + (waves - 1) * rates.wave
     working = overlapping(1e3 * cycles / device.kilohertz, device.copying(traffic), power=6)
     return working + device.copying(s.partial_bytes) + _LAUNCH_MICROSECONDS * s.more_launches
