@@ -123,15 +123,15 @@ def test_each_kernel_scales_its_sums_and_not_its_weight(dtype, target, x_shape, 
     assert_close(jax.jit(jaxdnn.accelerate(f))(*args), in_float64(f, *args), TOLERANCES[dtype] / 2)
 
 
-def test_a_large_layer_goes_to_cudnn():
+def test_a_large_layer_goes_to_another_kernel():
     found = targets(jaxdnn.accelerate(layer), *arrays((64, 56, 56, 64), (1, 3)), platform="cuda")
-    assert found == {"cudnn_conv"}
+    assert found == {"implicit_gemm"}
 
 
 def test_xla_computes_constant_statistics_once():
     x, *rest = arrays()
     assert targets(lambda x: jaxdnn.accelerate(layer)(x, *rest), x, platform="cuda") == {
-        "cudnn_conv"
+        "implicit_gemm"
     }
 
 

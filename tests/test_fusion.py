@@ -179,7 +179,7 @@ def test_a_kernel_gets_the_longest_start_that_it_takes():
     assert peel(chain, lambda _: "") == (chain, Chain(), "")
 
 
-@cases("card, implementation", [("H100", "native"), ("A100", "cudnn"), ("B200", "cudnn")])
+@cases("card, implementation", [("H100", "native"), ("A100", "native"), ("B200", "cudnn")])
 def test_explain_answers_for_a_card_that_is_not_there(card, implementation):
     types = jax.eval_shape(lambda: arrays((32, 64, 64), 64, 64, dtype="bfloat16")[:4])
     (row,) = jaxdnn.explain(layers(snake)[0], *types, platform=card).rows
@@ -192,7 +192,7 @@ def test_explain_names_the_cards_that_it_knows():
         jaxdnn.explain(jaxdnn.relu, normal(4), platform="V100")
 
 
-@cases("devices, target", [(1, "conv3x3"), (4, "cudnn_conv")])
+@cases("devices, target", [(1, "conv3x3"), (4, "implicit_gemm")])
 def test_the_choice_follows_the_size_of_a_shard(devices, target):
     kinds, cpus = (jax.sharding.AxisType.Explicit,), jax.devices("cpu")[:devices]
     mesh = jax.make_mesh((devices,), ("data",), kinds, devices=cpus)

@@ -7,7 +7,6 @@ import random
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -21,7 +20,7 @@ import torch.nn.functional as F
 import emulator
 import jaxdnn
 from jaxdnn._core import device
-from jaxdnn._ops.conv.candidates import implicit_gemm
+from jaxdnn._ops.conv.candidates import gemm, implicit_gemm
 from support import both_ways, cases, normal, only_candidates, targets
 from test_nvrtc import CARDS, assert_all_compile, collected
 
@@ -97,7 +96,7 @@ def random_case(seed):
         axes.append((size, window, stride, dilation, (low, high)))
     sizes, window, stride, dilation, padding = zip(*axes)
     shape = choose([1, 2, 5]), *sizes, groups * choose(widths)
-    dtype = choose(["bfloat16", "float16"]) if seed % 5 else "float32"
+    dtype = choose(["bfloat16", "float16"])
     return Case(shape, window, groups * choose(widths), stride, dilation, groups, padding, dtype)
 
 
@@ -127,15 +126,12 @@ def integers(*shapes):
 
 
 def assert_exact(f, in_torch, arrays, dtype):
-    """f's value and its gradients. In float32, the kernel has none for the weights."""
+    """f's value and its gradients."""
     tensors = [torch.tensor(a, requires_grad=True) for a in arrays]
     y = in_torch(*tensors)
     (dy,) = integers(y.shape)
     wanted = y.detach(), *torch.autograd.grad(y, tensors, torch.tensor(dy))
-    given = [jnp.asarray(a, dtype) for a in (dy, *arrays)]
-    if dtype == "float32":
-        f, wanted = partial(f, w=given.pop()), wanted[:2]
-    got = jax.jit(both_ways(f))(*given)
+    got = jax.jit(both_ways(f))(*(jnp.asarray(a, dtype) for a in (dy, *arrays)))
     for i, (a, b) in enumerate(zip(jax.tree.leaves(got), wanted, strict=True)):
         rounded = b.numpy().astype(a.dtype)
         np.testing.assert_array_equal(np.float64(a), np.float64(rounded), f"result {i}")
@@ -166,10 +162,14 @@ def test_tf32_is_rounded_to_the_nearest(kind):
     """Cutting the low bits off would shrink these sums by 7 parts in 10,000."""
     case = KINDS[kind]
     x, w = np.abs(normal(*case.shape)), np.abs(normal(*case.weights))
+    tensors = [torch.tensor(a).double().requires_grad_() for a in (x, w)]
+    y = case.in_torch(*tensors)
+    dy = np.abs(normal(*y.shape, seed=1))
     with running():
-        y = np.float64(jax.jit(case.conv)(x, w))
-    errors = y / case.in_torch(torch.tensor(x).double(), torch.tensor(w).double()).numpy() - 1
-    assert abs(errors.mean()) < 5e-5 and np.abs(errors).max() < 1e-3
+        got = jax.tree.leaves(jax.jit(both_ways(case.conv))(dy, x, w))
+    for a, b in zip(got, (y.detach(), *torch.autograd.grad(y, tensors, torch.tensor(dy).double()))):
+        errors = np.float64(a) / b.numpy() - 1
+        assert abs(errors.mean()) < 5e-5 and np.abs(errors).max() < 1e-3
 
 
 @pytest.mark.exhaustive
@@ -183,6 +183,12 @@ def test_each_kind_of_convolution_is_exact_under_any_plan(kind, seed):
 @cases("seed", range(90))
 def test_random_convolutions_are_exact_under_any_plan(seed):
     check(random_case(seed), seed, multiprocessors=2 if seed % 4 else 40)
+
+
+@pytest.mark.exhaustive
+@cases("seed", range(200, 240))
+def test_random_convolutions_are_exact_in_tf32(seed):
+    check(random_case(seed)._replace(dtype="float32"), seed)
 
 
 @pytest.mark.exhaustive
@@ -284,7 +290,8 @@ def test_the_emulator_runs_a_kernel_that_was_written_without_it():
     case = Case((2, 15, 14, 72), (1, 1), 40)
     x, w = integers(case.shape, case.weights)
     on_cpu = jax.default_device(jax.devices("cpu")[0])
-    with emulator.emulating(device.CARDS["A100"]), on_cpu, collected() as found:
+    emulating = emulator.emulating(device.CARDS["A100"])
+    with emulating, on_cpu, only_candidates(gemm), collected() as found:
         y = jax.jit(case.conv)(jnp.asarray(x, case.dtype), jnp.asarray(w, case.dtype))
     assert [variant.split()[1] for variant in found] == ["cuda/conv/gemm.rtc.cu"]
     np.testing.assert_array_equal(np.float64(y), x @ w[0, 0])

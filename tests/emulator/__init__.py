@@ -22,7 +22,16 @@ from jaxdnn._nvrtc import parameters, variants
 _MARGIN = 4096  # Bytes of NaN on each side of a buffer.
 _BINDING = 19  # The integers of one.
 # Without the last, all variants would share the emulator's variables.
-_FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
+_FLAGS = [
+    "-std=c++20",
+    "-O1",
+    "-w",
+    "-Wno-psabi",
+    "-shared",
+    "-fPIC",
+    "-fno-strict-aliasing",
+    "-fno-gnu-unique",
+]
 _ENTRY = """
 #include "threads.h"
 #include "{template}"

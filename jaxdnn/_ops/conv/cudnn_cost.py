@@ -10,6 +10,7 @@ from jaxdnn._ops.conv.spec import Problem
 _TILE_COLUMNS, _TILE_DEPTH_BYTES, _TILE_ELEMENTS = 64, 128, 128 * 128
 # Of the floor's rates.
 _SHARE_OF_ARITHMETIC, _SHARE_WHEN_NARROW, _SHARE_WITH_GROUPS = 0.9, 0.75, 0.33
+_SHARE_IN_TF32_WEIGHT_GRADIENTS = 0.6
 _SHARES_WHEN_UNEVEN = dict(y=0.9, x=0.75, w=0.9)  # If the stride does not divide the window.
 
 
@@ -42,6 +43,8 @@ def _in_its_kernel(device: Device, problem: Problem, restated: Problem) -> float
     multiplying = max(_multiplying(device, problem), _multiplying_whole_tiles(device, restated))
     is_uneven = any(a.window > a.stride and a.window % a.stride for a in restated.spec.axes)
     share = _SHARES_WHEN_UNEVEN[problem.result] if is_uneven else 1
+    if problem.result == "w" and problem.dtype.itemsize == 4:
+        share = _SHARE_IN_TF32_WEIGHT_GRADIENTS
     # With few tiles it splits their sums, and adds the parts in another launch.
     tiles = problem.bytes_of(problem.result) / problem.dtype.itemsize / _TILE_ELEMENTS
     splitting = LAUNCH_MICROSECONDS * (tiles < device.multiprocessors / 2)

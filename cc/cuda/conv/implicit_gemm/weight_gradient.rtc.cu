@@ -8,6 +8,7 @@
 #include "variant.cuh"
 // The variant's macros must come first.
 #include "cuda/arch/wgmma_registers.cuh"
+#include "cuda/conv/implicit_gemm/by_position.cuh"
 #include "cuda/conv/implicit_gemm/quad.cuh"
 
 namespace jaxdnn::cuda {
@@ -15,12 +16,16 @@ namespace jaxdnn::cuda {
 constexpr int kVector = kVectorOf<T>;
 constexpr int kWarpsOfProduct = kWarpsDown * kWarpsAcross, kWarps = kWarpsOfProduct * kWarpsDeep;
 
-// A warp has kRowTiles times two vectors of rows, and kColumnTiles of columns, in each of its
-// groups.
-constexpr int kWarpTiles = kWarpGroups * kColumnTiles;
-static_assert(kVector == kTileColumns && kWarpsAcross * kWarpTiles == Dy::kGroups * Dy::kVectors);
-static_assert(2 * kWarpsDown * kRowTiles >= kChunkTaps * X::kVectors);
-static_assert(!kWgmma || (kWarpsDown % 4 == 0 && kWarpsAcross * kWarpGroups == 1));
+// A warp has kRowTiles times 16 rows, and kColumnTiles tiles of columns, in each of its groups.
+constexpr int kWarpTiles = kWarpGroups * kColumnTiles, kGroupTiles = Dy::kChannels / kTileColumns;
+constexpr int kTapRows = X::kVectors * kVector;
+static_assert(kWarpsAcross * kWarpTiles == Dy::kGroups * kGroupTiles);
+static_assert(16 * kWarpsDown * kRowTiles >= kChunkTaps * kTapRows);
+static_assert(!kWgmma ||
+              (kWarpsDown % 4 == 0 && kWarpsAcross * kWarpGroups == 1 && sizeof(T) == 2));
+
+using Factors = ByPosition<T, X, Dy>;
+constexpr int kStepPositions = Factors::kDepth * kWarpsDeep;  // Those of all layers.
 
 // Shared memory holds the barriers, the stages and two tables.
 constexpr int kStageBytes = X::kBytes + Dy::kBytes;
@@ -35,9 +40,9 @@ struct Part {
   int output, input, tap, group;
 };
 
-// A warp's first vector of rows and of columns, and which of those that hold the same it is.
+// A warp's first row and tile of columns, and which of those that hold the same it is.
 struct Share {
-  int row, column, layer;
+  int row, tile, layer;
 };
 
 // The bytes from a position's place in the patch of x to this lane's rows, before the swizzle.
@@ -58,31 +63,25 @@ __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp
   }
 }
 
-// Multiplies kSteps times 16 positions from `first` on, which lie a step of all layers apart.
+// Makes kSteps products of each tile, with the positions from `first` on.
 template <int kSteps>
 __device__ __forceinline__ void MultiplySteps(Sums& sums, int stage, const RowOffsets& rows,
-                                              int first_column, int first) {
-  const unsigned lane = threadIdx.x % 32;
-  int places[kSteps];
-  Each<kSteps>([&](int step) {
-    places[step] = stage + X::Place(first + 16 * kWarpsDeep * step + lane / 16 * 8 + lane % 8);
-  });
+                                              int first_tile, int first) {
+  Factors::Places places[kSteps];
+  Each<kSteps>(
+      [&](int step) { places[step] = Factors::Places::Of(stage, first + kStepPositions * step); });
   auto left = [&](int step, int i, uint32_t (&a)[4], int group = 0) {
-    LoadFactor<T, X::kByTma, true>(X::Rows::Swizzled(places[step] + rows[group][i]), a);
+    Factors::LoadLeft(places[step], rows[group][i], a);
   };
   auto right = [&](int step) {
-    return stage + X::kBytes + (first + 16 * kWarpsDeep * step) * Dy::Rows::kRowBytes;
+    return stage + X::kBytes + (first + kStepPositions * step) * Dy::Rows::kRowBytes;
   };
   if constexpr (kWgmma) {
     MultiplyInWarpgroup<T, Dy::Rows, true, kSteps>(left, right, sums);
   } else {
     Each<kSteps>([&](int step) {
-      auto columns = [&](int tile, int next) {
-        const int vector = first_column + (lane < 16 ? tile : next);
-        return right(step) + Dy::Rows::At(lane % 16 * Dy::Rows::kRowBytes, vector);
-      };
       uint32_t a[4], b[kWarpTiles][2];
-      LoadRightFactors<T, Dy::kByTma, true>(columns, b);
+      Factors::LoadRight(right(step), first_tile, b);
       Each<kWarpGroups>([&](int group) {
         Each<kRowTiles>([&](int i) {
           left(step, i, a, group);
@@ -97,14 +96,14 @@ __device__ __forceinline__ void MultiplySteps(Sums& sums, int stage, const RowOf
 
 template <int kSteps = kStepsAtOnce>
 __device__ __forceinline__ void MultiplyTile(Sums& sums, int stage, const RowOffsets& rows,
-                                             int first_column, int position) {
-  constexpr int kApart = 16 * kWarpsDeep;
+                                             int first_tile, int position) {
 #pragma unroll 1
-  for (; position + (kSteps - 1) * kApart < X::kPositions; position += kSteps * kApart) {
-    MultiplySteps<kSteps>(sums, stage, rows, first_column, position);
+  for (; position + (kSteps - 1) * kStepPositions < X::kPositions;
+       position += kSteps * kStepPositions) {
+    MultiplySteps<kSteps>(sums, stage, rows, first_tile, position);
   }
-  if constexpr (kSteps > 1 && CeilDiv(X::kPositions, 16) % (kSteps * kWarpsDeep)) {
-    MultiplyTile<1>(sums, stage, rows, first_column, position);
+  if constexpr (kSteps > 1 && CeilDiv(X::kPositions, Factors::kDepth) % (kSteps * kWarpsDeep)) {
+    MultiplyTile<1>(sums, stage, rows, first_tile, position);
   }
 }
 
@@ -130,7 +129,7 @@ __device__ __forceinline__ void AddLayers(float (&sums)[kWarpTiles][4], Share sh
 
 // `column` counts from the block's first.
 __device__ __forceinline__ Span Locate(const Parameters& p, Part part, int row, unsigned column) {
-  const int tap = row / X::kVectors, element = row % X::kVectors * kVector + threadIdx.x % 32 / 4;
+  const int tap = row / kTapRows, element = row % kTapRows;
   const int in_run = element / X::kChannels, input = part.input + element % X::kChannels;
   const int group = part.group + column / Dy::kChannels;
   const int output = part.output + column % Dy::kChannels;
@@ -141,7 +140,7 @@ __device__ __forceinline__ Span Locate(const Parameters& p, Part part, int row, 
           exists ? p.dy.channels - output : 0};
 }
 
-// Writes a tile of rows, which is two vectors of them from `row` on.
+// Writes the 16 rows from `row` on.
 __device__ __forceinline__ void StoreRows(const Parameters& p, const float (&sums)[kWarpTiles][4],
                                           Part part, int row, int first_tile) {
   using Results = Quad<Result, Min(Dy::kPiece, kVectorOf<Result>)>;
@@ -153,7 +152,7 @@ __device__ __forceinline__ void StoreRows(const Parameters& p, const float (&sum
     });
     const unsigned own = round * Results::kItems + Results::OwnItem();
     const int column = (first_tile + own % kWarpTiles) * kTileColumns + Results::OwnColumn();
-    Span to = Locate(p, part, row + own / kWarpTiles, column);
+    Span to = Locate(p, part, row + Factors::SummedRow(own / kWarpTiles), column);
     if (own >= 2 * kWarpTiles) to.count = 0;
     Results::Write(p.results + int64_t{blockIdx.y} * p.weights, to, pairs);
   });
@@ -161,17 +160,17 @@ __device__ __forceinline__ void StoreRows(const Parameters& p, const float (&sum
 
 __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned warp) {
   Share share;
-  share.row = Peel<kWarpsDown>(warp) * 2 * kRowTiles;
-  share.column = Peel<kWarpsAcross>(warp) * kWarpTiles;
+  share.row = Peel<kWarpsDown>(warp) * 16 * kRowTiles;
+  share.tile = Peel<kWarpsAcross>(warp) * kWarpTiles;
   share.layer = kWarpsDeep > 1 ? warp : 0;
   // Rows past the last tap read that one again, and are not stored.
   RowOffsets rows;
   Each<kWarpGroups * kRowTiles>([&](int k) {
     const int group = k / kRowTiles, i = k % kRowTiles;
-    const int row = share.row + 2 * i + threadIdx.x / 8 % 2;
-    const int vector = (share.column / Dy::kVectors + group) * X::kVectors + row % X::kVectors;
-    rows[group][i] =
-        kTapPlaces[Min(part.tap + row / X::kVectors, kTaps - 1)] + X::Rows::Offset(vector);
+    const unsigned row = share.row + 16 * i + Factors::ReadRow();
+    const int vector = (share.tile / kGroupTiles + group) * X::kVectors + row % kTapRows / kVector;
+    rows[group][i] = kTapPlaces[Min<int>(part.tap + row / kTapRows, kTaps - 1)] +
+                     X::Rows::Offset(vector) + row % kVector * sizeof(T);
   });
 
   Sums sums = {};
@@ -180,13 +179,13 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     const int slot = ring.Take();
     if constexpr (kWgmma && !Dy::kByTma) PublishWrites();
-    MultiplyTile(sums, StageAt(slot), rows, share.column, 16 * share.layer);
+    MultiplyTile(sums, StageAt(slot), rows, share.tile, Factors::kDepth * share.layer);
     Ring::Free(slot);
   }
 
   Each<kRowTiles>([&](int i) {
     AddLayers(sums[i], share);
-    if (share.layer == 0) StoreRows(p, sums[i], part, share.row + 2 * i, share.column);
+    if (share.layer == 0) StoreRows(p, sums[i], part, share.row + 16 * i, share.tile);
   });
 }
 

@@ -1,4 +1,4 @@
-"""Any convolution on tensor cores, but for a weight gradient in TF32. See `conv/implicit_gemm`."""
+"""Any convolution on tensor cores, in half precision or TF32. `conv/implicit_gemm` plans it."""
 
 import functools
 import math
@@ -70,7 +70,7 @@ def _margin(device: Device, problem: Problem) -> float:
 
 def _estimate(site: Site, problem: Problem) -> float | None:
     spec = problem.spec
-    has_type = problem.dtype.itemsize == 2 or (problem.in_tf32 and problem.result != "w")
+    has_type = problem.dtype.itemsize == 2 or problem.in_tf32
     is_plain_gemm = spec.is_pointwise and problem.fills_vectors  # Other kernels reach its floor.
     if not (has_type and spec.axes) or spec.is_depthwise or (is_plain_gemm and not site.asked):
         return None

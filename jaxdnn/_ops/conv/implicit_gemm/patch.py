@@ -115,6 +115,7 @@ class Patch:
         # TMA takes twice as long over rows that start within a sector.
         starts = math.gcd(groups, source.groups) * source.channels * source.itemsize
         self.by_tma = has_tma and source.piece == source.vector and starts % SECTOR_BYTES == 0
+        self.by_tma &= groups == 1 or depth.channels == source.channels  # It pads no groups.
         self.by_tma &= all(axis.step <= _LONGEST_STEP for axis in axes)
         if self.by_tma:
             padded, box = _in_boxes(axes)

@@ -50,7 +50,7 @@ class Plan(NamedTuple):
 
     @property
     def _depth(self) -> int:
-        return ceil_div(self.dy.pixels, 16 * self._warps_deep)
+        return ceil_div(self.dy.pixels, 2 * self.dy.source.vector * self._warps_deep)
 
     @property
     def _steps_at_once(self) -> int:
@@ -119,13 +119,13 @@ class Plan(NamedTuple):
         )
 
 
-def _row_splits(taps: int, vectors: int, columns: Columns, warps: int) -> Iterator[Rows]:
+def _row_splits(taps: int, tap_rows: int, columns: Columns, warps: int) -> Iterator[Rows]:
     most_products = 40 if warps <= 8 else 24  # Whose sums a warp has registers for.
-    most_rows = 2 * min(most_products // columns.of_warp, _MOST_ROW_TILES)
+    most_rows = 16 * min(most_products // columns.of_warp, _MOST_ROW_TILES)
     for down in range(4, warps + 1, 4) if columns.wgmma else range(1, warps + 1):
-        if warps % (down * columns.warps) == 0 and (most := down * most_rows // vectors):
+        if warps % (down * columns.warps) == 0 and (most := down * most_rows // tap_rows):
             chunk = part_size(taps, most)
-            yield Rows(down, chunk, ceil_div(chunk * vectors, 2 * down))
+            yield Rows(down, chunk, ceil_div(chunk * tap_rows, 16 * down))
 
 
 def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
@@ -136,10 +136,8 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
 
     @functools.cache
     def patches(columns: Columns, depth: Depth, positions: int) -> tuple[Patch, Patch]:
-        reaches, width = (
-            depth.reaches(of_pass),
-            Depth(TILE_COLUMNS * columns.tiles, 1, columns.tiles),
-        )
+        reaches, channels = depth.reaches(of_pass), TILE_COLUMNS * columns.tiles
+        width = Depth(channels, 1, channels // outputs.vector)
         tile = best_tile(reaches, positions)
         x = Patch(inputs, reaches, tile, depth, columns.groups, has_tma)
         return x, Patch(outputs, in_place, tile, width, columns.groups, has_tma, is_depth=True)
@@ -152,7 +150,7 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
         if not (x.can_be_loaded and dy.can_be_loaded):
             return
         (taps,), gathers = x.taps_of_phases, not (x.by_tma and dy.by_tma)
-        for rows in _row_splits(taps, depth.vectors, columns, warps):
+        for rows in _row_splits(taps, depth.vectors * inputs.vector, columns, warps):
             parts = x.slabs * columns.blocks(inputs.groups) * ceil_div(taps, rows.chunk_taps)
             for block in pipeline.blocks(device, warps, columns, rows.tiles, gathers):
                 grid = Grid.filling(device, block, parts, min(x.tiles, max(most_partials, 1)))
@@ -165,5 +163,6 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
                 if stages > 1 and plan.shared_bytes <= room:
                     yield plan
 
-    teams = itertools.product(column_splits(outputs.groups, outputs.channels, has_tma), (8, 12, 4))
+    wgmma = has_tma and outputs.itemsize == 2  # It cannot read TF32 with the depth in rows.
+    teams = itertools.product(column_splits(outputs.groups, outputs.channels, wgmma), (8, 12, 4))
     return Space([[*teams], depths(inputs, of_pass[-1]), (128, 256, 512, 64, 32)], plans)
