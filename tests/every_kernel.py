@@ -77,6 +77,7 @@ def calls(implementation, dtype="float32", channels=32):
         depthwise = partial(jaxdnn.conv, groups=c, padding="same", activation="silu")
         fused = lambda x, *a, **o: _batch_norm(x, *a, residual=x, activation="relu", **o)
         found |= {
+            "direct": (partial(jaxdnn.conv, precision="highest"), x, weight(2, 2, c, 3)),
             "depthwise": (depthwise, x, weight(3, 3, 1, c), row),
             "wide depthwise": (partial(depthwise, dilation=2), x, weight(2, 5, 1, c)),
             "batch_norm with a residual": (fused, x, row, row),

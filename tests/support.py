@@ -17,6 +17,8 @@ import numpy as np
 import pytest
 
 from jaxdnn._core import device
+from jaxdnn._ops.conv import candidates
+from jaxdnn._ops.conv.candidates import implicit_gemm
 from jaxdnn._ops.conv.ops import CONV
 
 cases = pytest.mark.parametrize
@@ -55,6 +57,14 @@ def only_candidates(*modules):
             offered = [module.CANDIDATE(result) for module in modules]
             stack.enter_context(mock.patch.object(op, "candidates", offered))
         yield
+
+
+def taking(target):
+    """The implicit GEMM takes any convolution, so it is either alone or out of the way."""
+    if target == "implicit_gemm":
+        return only_candidates(implicit_gemm)
+    others = (module for module in candidates.modules() if module is not implicit_gemm)
+    return only_candidates(*others)
 
 
 def has_wgmma():

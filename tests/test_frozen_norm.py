@@ -20,6 +20,7 @@ from support import (
     in_float64,
     normal,
     strictly,
+    taking,
     targets,
 )
 
@@ -99,6 +100,8 @@ def test_small_layers_in_one_kernel(dtype, stored, x_shape, window, outputs, geo
     [
         ("cudnn_conv", (16, 56, 56, 64), (1, 3), {}),
         ("cudnn_conv", (16, 56, 56, 3), (7, 7), dict(window_strides=(2, 2))),
+        ("implicit_gemm", (16, 56, 56, 64), (1, 3), {}),
+        ("implicit_gemm", (16, 56, 56, 3), (7, 7), dict(window_strides=(2, 2))),
         ("conv3x3", (33, 56, 56, 64), (3, 3), {}),
         ("gemm", (33, 56, 56, 128), (1, 1), {}),
         ("depthwise", (4, 19, 21, 64), (3, 3), dict(feature_group_count=64)),
@@ -119,8 +122,10 @@ def test_each_kernel_scales_its_sums_and_not_its_weight(dtype, target, x_shape, 
     if target == "conv3x3":
         x = np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])
     args = (x + 20).astype(x.dtype), w, *vectors
-    assert targets(jaxdnn.accelerate(f), *args) == {target}
-    assert_close(jax.jit(jaxdnn.accelerate(f))(*args), in_float64(f, *args), TOLERANCES[dtype] / 2)
+    with taking(target):
+        assert targets(jaxdnn.accelerate(f), *args) == {target}
+        got = jax.jit(jaxdnn.accelerate(f))(*args)
+    assert_close(got, in_float64(f, *args), TOLERANCES[dtype] / 2)
 
 
 def test_a_large_layer_goes_to_another_kernel():

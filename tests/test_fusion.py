@@ -16,7 +16,7 @@ from jaxdnn._ops.conv.ops import CONV
 from jaxdnn._ops.conv.spec import ConvSpec
 from jaxdnn._ops.window import Axis
 from reference import F, check, through_first, torch
-from support import assert_close, cases, has_wgmma, normal, targets, with_gradients
+from support import assert_close, cases, has_wgmma, normal, taking, targets, with_gradients
 
 pytestmark = pytest.mark.usefixtures("as_users_write")
 
@@ -98,6 +98,8 @@ def test_a_function_is_fused_with_its_gradients(name, dtype):
         ("conv3x3", dict(shape=(19, 56, 60), inputs=64, outputs=64)),
         ("conv3x3", dict(shape=(3, 37, 21), inputs=72, outputs=136)),
         ("gemm", dict(shape=(5, 57, 55), inputs=96, outputs=200, window=1)),
+        ("implicit_gemm", dict(shape=(3, 37, 21), inputs=72, outputs=136)),
+        ("implicit_gemm", dict(shape=(3, 19, 21), inputs=12, outputs=15, groups=3, window=5)),
         ("depthwise", dict(shape=(3, 19, 21), inputs=40, outputs=40, groups=40)),
         ("depthwise", dict(shape=(3, 19, 21), inputs=13, outputs=13, groups=13, window=9)),
     ],
@@ -108,8 +110,9 @@ def test_snake_on_each_kernel(target, sizes, has_residual):
         pytest.skip("it needs a Hopper")
     ours, theirs = layers(snake, sizes.get("groups", 1), has_residual, implementation="native")
     args = arrays(**sizes, dtype="bfloat16")[: 4 + has_residual]
-    assert targets(ours, *args) == {target}
-    check(ours, theirs, *args, slack=2)
+    with taking(target):
+        assert targets(ours, *args) == {target}
+        check(ours, theirs, *args, slack=2)
 
 
 ENDINGS = {

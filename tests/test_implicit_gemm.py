@@ -7,6 +7,7 @@ import random
 import sys
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 from unittest import mock
 
@@ -21,6 +22,8 @@ import emulator
 import jaxdnn
 from jaxdnn._core import device
 from jaxdnn._ops.conv.candidates import gemm, implicit_gemm
+from jaxdnn._ops.conv.implicit_gemm import cost
+from jaxdnn._ops.conv.spec import Problem
 from support import both_ways, cases, normal, only_candidates, targets
 from test_nvrtc import CARDS, assert_all_compile, collected
 
@@ -125,16 +128,19 @@ def integers(*shapes):
     return [generator.integers(-2, 3, shape).astype("float64") for shape in shapes]
 
 
-def assert_exact(f, in_torch, arrays, dtype):
+def assert_exact(f, in_torch, arrays, dtype, runs=1):
     """f's value and its gradients."""
     tensors = [torch.tensor(a, requires_grad=True) for a in arrays]
     y = in_torch(*tensors)
     (dy,) = integers(y.shape)
     wanted = y.detach(), *torch.autograd.grad(y, tensors, torch.tensor(dy))
-    got = jax.jit(both_ways(f))(*(jnp.asarray(a, dtype) for a in (dy, *arrays)))
-    for i, (a, b) in enumerate(zip(jax.tree.leaves(got), wanted, strict=True)):
+    step = partial(jax.jit(both_ways(f)), *(jnp.asarray(a, dtype) for a in (dy, *arrays)))
+    got = jax.tree.leaves(step())
+    for i, (a, b) in enumerate(zip(got, wanted, strict=True)):
         rounded = b.numpy().astype(a.dtype)
         np.testing.assert_array_equal(np.float64(a), np.float64(rounded), f"result {i}")
+    for _ in range(runs - 1):
+        assert all(map(jnp.array_equal, got, jax.tree.leaves(step())))
 
 
 def check(case, seed=None, **traits):
@@ -255,6 +261,40 @@ def test_past_2_to_the_31_elements(channels):
     gradients = torch.autograd.grad(wanted, tensors, torch.tensor(np.float64(dy[None])))
     for a, b in zip((y[-1:], dx[-1:], dw), (wanted.detach(), *gradients)):
         np.testing.assert_array_equal(np.float64(a), np.float64(b.numpy().astype(a.dtype)))
+
+
+@cases("result", "yxw")
+@cases("kind", ["few channels", "groups of 12", "wide"])
+def test_the_search_comes_near_the_cheapest_of_all_plans(kind, result):
+    case, card = KINDS[kind], device.CARDS["H100"]
+    x, w = (jax.ShapeDtypeStruct(s, case.dtype) for s in ((256, *case.shape[1:]), case.weights))
+    (call,) = (e.params["call"] for e in jax.make_jaxpr(case.conv)(x, w).eqns if "call" in e.params)
+    problem = Problem(result, call.spec, x.shape[0], x.dtype)
+    space = implicit_gemm.space(card, problem, most_partials=100)
+    time = lambda plan: cost.microseconds(card, plan.schedule, problem.traffic)
+    times = sorted(map(time, space))
+    assert space.cheapest(time)[0] < 1.2 * times[0] < times[len(times) // 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@cases("dtype", ["bfloat16", "float32"])
+@cases(
+    "case",
+    [
+        Case((32, 20, 20, 768), (1, 1), 512),
+        Case((64, 28, 28, 128), (3, 3), 128),
+        Case((256, 42, 42, 16), (3, 3), 32),
+        Case((32, 96, 96, 3), (7, 7), 64, stride=2),
+        Case((16, 2048, 96), (9,), 96, groups=4),
+    ],
+    ids=str,
+)
+def test_the_plans_for_a_whole_card_are_exact_time_after_time(case, dtype):
+    """Blocks that share a multiprocessor and go round their rings would show a race."""
+    arrays = integers(case.shape, case.weights)
+    with only_candidates(implicit_gemm):
+        assert_exact(case.conv, case.in_torch, arrays, dtype, runs=50)
 
 
 def lowered_targets(case):

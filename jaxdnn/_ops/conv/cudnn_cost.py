@@ -59,7 +59,7 @@ def microseconds(device: Device, problem: Problem) -> float:
     problem = problem._replace(spec=replace(spec, channels_first=False))
     restated, moved = next(forms.forms(problem)).restate(problem)
     launches = int(moved > 0)
-    if not spec.channels_first:  # It wants the weight transposed, which another pass may not.
-        moved, launches = moved + 2 * problem.bytes_of("w"), launches + 1
+    if not spec.channels_first:  # It wants the weight transposed, which the other passes may share.
+        moved, launches = moved + 1.5 * problem.bytes_of("w"), launches + 1
     round_it = device.copying(moved) + launches * LAUNCH_MICROSECONDS / 2
     return _in_its_kernel(device, problem, restated) + round_it

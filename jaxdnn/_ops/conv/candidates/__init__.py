@@ -2,11 +2,15 @@
 
 import importlib
 import pkgutil
+from types import ModuleType
 
 from jaxdnn._core.candidate import Candidate
 
 
-def of_pass(result: str) -> list[Candidate]:
+def modules() -> list[ModuleType]:
     names = (module.name for module in pkgutil.iter_modules(__path__))
-    modules = (importlib.import_module(f"{__name__}.{name}") for name in names)
-    return [module.CANDIDATE(result) for module in modules]
+    return [importlib.import_module(f"{__name__}.{name}") for name in names]
+
+
+def of_pass(result: str) -> list[Candidate]:
+    return [module.CANDIDATE(result) for module in modules()]

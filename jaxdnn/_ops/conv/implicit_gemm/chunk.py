@@ -37,12 +37,10 @@ class Weights:
     def bytes(self, taps: int) -> int:
         return self._tap._replace(rows=taps * self._tap.rows).bytes
 
-    def copies(self, taps: int, chunks: int) -> Copies:
-        """For so many taps in so many chunks."""
+    def copies(self, taps: int) -> Copies:
         tap = self._tap
         if self.by_tma:
-            boxes = tap.panels * (chunks if self._has_one_phase else taps)
-            return Copies(taps * self.tap_bytes, boxes, tap.panels * taps * tap.rows)
+            return Copies(taps * self.tap_bytes, tap.panels * taps * tap.rows)
         size, piece_bytes = taps * tap.rows * tap.vectors * VECTOR_BYTES, self._piece_bytes
         # Each piece is located by itself, which takes about three times the instructions.
         turns = ceil_div(size // piece_bytes, PRODUCERS)

@@ -18,7 +18,7 @@ from jaxdnn._ops.conv.implicit_gemm.panels import HEADER_BYTES, SECTOR_BYTES
 from jaxdnn._ops.conv.implicit_gemm.patch import Depth, Patch, Source, depths
 from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
 from jaxdnn._ops.conv.implicit_gemm.search import Space
-from jaxdnn._ops.conv.implicit_gemm.tiles import best_tile, conflicts
+from jaxdnn._ops.conv.implicit_gemm.tiles import best_tile
 from jaxdnn._ops.conv.spec import SOURCES, Problem
 from jaxdnn._ops.window import in_3d
 
@@ -116,7 +116,7 @@ class Plan(NamedTuple):
     def schedule(self) -> Schedule:
         problem, patch, weights, columns, row_tiles, _ = self.product
         taps, chunks, slabs = patch.taps_of_phases, sum(self._chunks), self._slabs
-        of_weights = Copies().plus(weights.copies(sum(taps), chunks), slabs)
+        of_weights = Copies().plus(weights.copies(sum(taps)), slabs)
         first, each = (of_weights, Copies()) if self.keeps_weights else (Copies(), of_weights)
         at_once = self._taps_at_once
         work = Work(
@@ -124,7 +124,7 @@ class Plan(NamedTuple):
             depth=slabs * sum(ceil_div(count * patch.depth.vectors, 2) for count in taps),
             passes=slabs * max(sum(ceil_div(count, at_once) for count in taps), chunks),
             steps=slabs * chunks,
-            conflicts=conflicts(patch.tile),
+            conflicts=patch.conflicts,
             stores=self._stores,
         )
         schedule = Schedule(

@@ -12,13 +12,12 @@ class Copies(NamedTuple):
     """What a block's producers do."""
 
     bytes: float = 0
-    boxes: float = 0
-    box_rows: float = 0
+    box_rows: float = 0  # What TMA copies.
     # What each thread gathers: asynchronously, in unaligned words, or one element at a time.
     pieces: float = 0
     words: float = 0
     elements: float = 0
-    strays: float = 0  # The rows that do not adjoin the one before in memory.
+    strays: float = 0  # The gathered rows that do not adjoin the one before in memory.
 
     def plus(self, other: "Copies", times: float = 1) -> "Copies":
         return Copies(*[own + times * more for own, more in zip(self, other)])
@@ -39,7 +38,7 @@ class Work(NamedTuple):
     depth: int  # The products that each warp adds to each of its sums.
     passes: int  # Of the innermost loop.
     steps: int  # Of the ring.
-    conflicts: float  # The share of fragments that meet a bank twice.
+    conflicts: float  # The extra turns that shared memory takes over a matrix of the patch.
     stores: Stores = Stores()
 
 
@@ -61,50 +60,44 @@ class Rates(NamedTuple):
     """Cycles for each thing that a schedule counts."""
 
     # Of the tensor cores, for a product of 16x8x16.
-    wgmma: float = 0.916
+    wgmma: float = 0.914
     mma: float = 1.77
     # Of the unit that loads and stores.
     matrix: float = 1.07
-    conflict: float = 0.29
+    conflict: float = 0.44
     piece: float = 16
     word: float = 19
-    gathered_stray: float = 1
+    gathered_stray: float = 1.1
     sector: float = 2.1
     stored_stray: float = 0.96
     # Of TMA.
     box_row: float = 1.2
-    box_stray: float = 0.036
     # Of the schedulers.
     issuing_piece: float = 63
-    issuing_word: float = 16
+    issuing_word: float = 17
     # How long one consumer waits.
     wgmma_fragment: float = 46
-    mma_fragment: float = 2.8
-    mma_product: float = 4.7
+    mma_fragment: float = 2.5
+    mma_product: float = 4.8
     loop_pass: float = 110
-    round: float = 49
+    round: float = 45
     last_round: float = 31
     # How long one producer waits.
-    box: float = 1.5
     piece_latency: float = 13
     word_latency: float = 71
     element_latency: float = 99
     step: float = 390
     copy_latency: float = 1000
-    wave: float = 5200
+    wave: float = 5300
 
 
 _FITTED = Rates()
 _LAUNCH_MICROSECONDS = 2  # What a kernel adds that only sums partial results.
 
 
-def _in_tma(copies: Copies, rates: Rates) -> float:
-    return rates.box_row * copies.box_rows + rates.box_stray * copies.strays * (copies.boxes > 0)
-
-
 def _in_producer(copies: Copies, rates: Rates) -> float:
     gathering = rates.piece_latency * copies.pieces + rates.word_latency * copies.words
-    return gathering + rates.element_latency * copies.elements + rates.box * copies.boxes
+    return gathering + rates.element_latency * copies.elements
 
 
 def _of_shared_units(device: Device, s: Schedule, rates: Rates) -> float:
@@ -119,13 +112,13 @@ def _of_shared_units(device: Device, s: Schedule, rates: Rates) -> float:
         + rates.conflict * work.conflicts * steps * left
         + rates.piece * copies.pieces
         + rates.word * (copies.words + copies.elements)
-        + rates.gathered_stray * copies.strays * (copies.pieces + copies.words > 0)
+        + rates.gathered_stray * copies.strays
         + rates.sector * stores.sectors
         + rates.stored_stray * stores.strays
     )
     issuing = rates.issuing_piece * copies.pieces + rates.issuing_word * copies.words
     multiplying = product * steps * s.row_tiles * columns.of_warp
-    return overlapping(multiplying, accessing, issuing, _in_tma(copies, rates))
+    return overlapping(multiplying, accessing, issuing, rates.box_row * copies.box_rows)
 
 
 def _in_consumer(s: Schedule, rates: Rates) -> float:
@@ -142,7 +135,7 @@ def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITT
     blocks = ceil_div(grid.parts * grid.shares * grid.splits, device.multiprocessors)
     together = min(blocks, s.block.resident)
     consuming = _in_consumer(s, rates)
-    producing, copying = _in_producer(work.copies, rates), _in_tma(work.copies, rates)
+    producing, copying = _in_producer(work.copies, rates), rates.box_row * work.copies.box_rows
     # A slot is filled and read in turn, so only the ring's other slots hide that.
     lap = (rates.copy_latency + rates.step) * work.steps + producing + copying + consuming
     tile = overlapping(
@@ -154,7 +147,7 @@ def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITT
     ends = (
         (producing + together * copying) / work.steps
         + _in_producer(s.first_copies, rates)
-        + together * _in_tma(s.first_copies, rates)
+        + together * rates.box_row * s.first_copies.box_rows
         + rates.last_round * s.last_rounds * s.block.warps
     )
     waves = blocks / together

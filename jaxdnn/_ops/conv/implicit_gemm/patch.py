@@ -13,7 +13,7 @@ from jaxdnn._ops.conv.implicit_gemm.cost import Copies
 from jaxdnn._ops.conv.implicit_gemm.panels import LONGEST_BOX, SECTOR_BYTES, VECTOR_BYTES, Panels
 from jaxdnn._ops.conv.implicit_gemm.pipeline import PRODUCERS
 from jaxdnn._ops.conv.implicit_gemm.reach import Reach, pointwise
-from jaxdnn._ops.conv.implicit_gemm.tiles import PatchAxis, tiles_along
+from jaxdnn._ops.conv.implicit_gemm.tiles import PatchAxis, conflicts, tiles_along
 from jaxdnn._ops.conv.spec import Problem
 
 _MOST_UNCUT_VECTORS = 8
@@ -165,14 +165,17 @@ class Patch:
     def can_be_loaded(self) -> bool:
         return self.by_tma or (self._pieces_of_pixel <= PRODUCERS and sum(self._field_bits) < 32)
 
+    @property
+    def conflicts(self) -> float:
+        return conflicts(self.tile, tuple(axis.length for axis in self.axes))
+
     @functools.cached_property
     def copies(self) -> Copies:
         source, depth, panels = self.source, self.depth, self.rows.panels
+        if self.by_tma:
+            return Copies(panels * self.pixels * self.rows.row_bytes, panels * self.pixels)
         are_whole = self.slabs == 1 and self.groups >= source.groups
         strays = 0 if are_whole else self.pixels * depth.run
-        if self.by_tma:
-            rows = panels * self.pixels
-            return Copies(rows * self.rows.row_bytes, self._boxes, rows, strays=strays)
         # Whole pixels are shared out, so some threads may have nothing to copy.
         turns = ceil_div(self.pixels, PRODUCERS // self._pieces_of_pixel)
         size = self.pixels * self.groups * depth.run * depth.channels * source.itemsize

@@ -5,6 +5,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxdnn._ops.arguments import ceil_div, part_size
 from jaxdnn._ops.conv.implicit_gemm.reach import Reach
 
@@ -70,13 +72,20 @@ def best_tile(reaches: tuple[Reach, ...], rows: int) -> tuple[int, ...]:
     def work(tile: tuple[int, ...]) -> float:
         *slower, line = (PatchAxis.of(*pair).extent for pair in zip(reaches, tile))
         pixels = math.prod(slower) * (line + _PIXELS_AT_ENDS)
-        products = rows * taps * (1 + conflicts(tile) / 4)
+        # A fragment whose rows come from two lines of the patch may meet a bank twice.
+        crossings = min((_BANKS - math.gcd(tile[-1], _BANKS)) / tile[-1], 1)
+        products = rows * taps * (1 + crossings * (math.prod(tile[:-1]) > 1) / 4)
         return math.prod(tiles_along(reaches, tile)) * (products + 2 * pixels)
 
     return min(sorted(_tiles_within([reach.positions for reach in reaches], rows)), key=work)
 
 
-def conflicts(tile: Sequence[int]) -> float:
-    """The share of fragments whose rows come from two lines of the patch, and meet a bank twice."""
-    crossings = (_BANKS - math.gcd(tile[-1], _BANKS)) / tile[-1]
-    return min(crossings, 1) * (math.prod(tile[:-1]) > 1)
+@functools.lru_cache(2**12)
+def conflicts(tile: tuple[int, ...], lengths: tuple[int, ...]) -> float:
+    """How many more turns than one shared memory takes over eight of a tile's rows, on average.
+    They can meet a bank twice if they come from two lines of a patch with these lengths."""
+    if tile[-1] % _BANKS == 0:
+        return 0
+    rows = np.arange(math.prod(tile) // _BANKS * _BANKS or _BANKS) % math.prod(tile)
+    banks = np.ravel_multi_index(np.unravel_index(rows, tile), lengths).reshape(-1, _BANKS) % _BANKS
+    return float((banks[:, :, None] == banks[:, None]).sum(2).max(1).mean()) - 1

@@ -17,7 +17,7 @@ from jaxdnn._ops.conv.implicit_gemm.panels import HEADER_BYTES
 from jaxdnn._ops.conv.implicit_gemm.patch import Depth, Patch, Source, depths
 from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
 from jaxdnn._ops.conv.implicit_gemm.search import Space
-from jaxdnn._ops.conv.implicit_gemm.tiles import best_tile, conflicts
+from jaxdnn._ops.conv.implicit_gemm.tiles import best_tile
 from jaxdnn._ops.conv.spec import Problem
 
 _MOST_UNROLLED = 32  # The left fragments of one pass of the innermost loop.
@@ -67,7 +67,7 @@ class Plan(NamedTuple):
     def schedule(self) -> Schedule:
         copies, depth, shares = self.x.copies.plus(self.dy.copies), self._depth, self.grid.shares
         passes = sum(divmod(depth, self._steps_at_once))
-        work = Work(copies, depth, passes, steps=1, conflicts=conflicts(self.x.tile))
+        work = Work(copies, depth, passes, steps=1, conflicts=self.x.conflicts)
         partial_bytes = 4 * shares * math.prod(self.problem.shape("w")) * (shares > 1)
         return Schedule(
             self.block,
@@ -142,8 +142,8 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
         x = Patch(inputs, reaches, tile, depth, columns.groups, has_tma)
         return x, Patch(outputs, in_place, tile, width, columns.groups, has_tma, is_depth=True)
 
-    def plans(team: tuple[Columns, int], depth: Depth, positions: int) -> Iterator[Plan]:
-        columns, warps = team
+    def plans(columns: Columns, team: tuple[Depth, int], positions: int) -> Iterator[Plan]:
+        depth, warps = team
         if columns.groups > 1 and depth.channels < inputs.channels:
             return
         x, dy = patches(columns, depth, positions)
@@ -164,5 +164,7 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
                     yield plan
 
     wgmma = has_tma and outputs.itemsize == 2  # It cannot read TF32 with the depth in rows.
-    teams = itertools.product(column_splits(outputs.groups, outputs.channels, wgmma), (8, 12, 4))
-    return Space([[*teams], depths(inputs, of_pass[-1]), (128, 256, 512, 64, 32)], plans)
+    columns = column_splits(outputs.groups, outputs.channels, wgmma)
+    # A slab's rows must come out even among the warps, so the search changes both at once.
+    teams = [*itertools.product(depths(inputs, of_pass[-1]), (8, 12, 4))]
+    return Space([columns, teams, (128, 256, 512, 64, 32)], plans)
