@@ -14,6 +14,12 @@ __device__ __forceinline__ char* SharedMemory() {
 // The shuffle tells the compiler that a warp's lanes agree on it.
 __device__ __forceinline__ int OwnWarp() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
+// Hides how a value came about from the optimiser. It costs no instruction.
+__device__ __forceinline__ unsigned Opaque(unsigned value) {
+  asm("" : "+r"(value));
+  return value;
+}
+
 // The barrier of a cooperative launch. NVRTC cannot compile cooperative_groups.h without CCCL.
 //
 // The driver passes the address of a counter in two registers. The blocks' additions total 2^31, so

@@ -17,10 +17,12 @@ struct ByPosition {
     return threadIdx.x / 16 % 2 * 8 + threadIdx.x % 8;
   }
 
-  // Of a tile's 16 rows: the first that this lane reads, and those whose sums it has.
-  static __device__ __forceinline__ unsigned ReadRow() { return threadIdx.x / 8 % 2 * 8; }
-  static __device__ __forceinline__ unsigned SummedRow(unsigned half) {
-    return 8 * half + threadIdx.x % 32 / 4;
+  // Of the 16 rows from `top` on: the first that this lane reads, and those whose sums it has.
+  static __device__ __forceinline__ unsigned ReadRow(int top) {
+    return top + threadIdx.x / 8 % 2 * 8;
+  }
+  static __device__ __forceinline__ unsigned SummedRow(int top, unsigned half) {
+    return top + (8 * half + threadIdx.x % 32 / 4);
   }
 
   struct Places {
@@ -58,8 +60,12 @@ struct ByPosition<T, Left, Right, true> {
     return lane % kApart + lane / kApart * 2 * kApart + which * kApart;
   }
 
-  static __device__ __forceinline__ unsigned ReadRow() { return threadIdx.x % 32 / 4 * 2; }
-  static __device__ __forceinline__ unsigned SummedRow(unsigned half) { return ReadRow() + half; }
+  // Callers take these rows' quotients and remainders, which CUDA 13's optimiser gets wrong when it
+  // can see twice a lane's number plus a constant (docs/internals.md).
+  static __device__ __forceinline__ unsigned ReadRow(int top) { return SummedRow(top, 0); }
+  static __device__ __forceinline__ unsigned SummedRow(int top, unsigned half) {
+    return Opaque(top + threadIdx.x % 32 / 4 * 2 + half);
+  }
 
   struct Places {
     int of[2];

@@ -152,7 +152,7 @@ __device__ __forceinline__ void StoreRows(const Parameters& p, const float (&sum
     });
     const unsigned own = round * Results::kItems + Results::OwnItem();
     const int column = (first_tile + own % kWarpTiles) * kTileColumns + Results::OwnColumn();
-    Span to = Locate(p, part, row + Factors::SummedRow(own / kWarpTiles), column);
+    Span to = Locate(p, part, Factors::SummedRow(row, own / kWarpTiles), column);
     if (own >= 2 * kWarpTiles) to.count = 0;
     Results::Write(p.results + int64_t{blockIdx.y} * p.weights, to, pairs);
   });
@@ -167,7 +167,7 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned
   RowOffsets rows;
   Each<kWarpGroups * kRowTiles>([&](int k) {
     const int group = k / kRowTiles, i = k % kRowTiles;
-    const unsigned row = share.row + 16 * i + Factors::ReadRow();
+    const unsigned row = Factors::ReadRow(share.row + 16 * i);
     const int vector = (share.tile / kGroupTiles + group) * X::kVectors + row % kTapRows / kVector;
     rows[group][i] = kTapPlaces[Min<int>(part.tap + row / kTapRows, kTaps - 1)] +
                      X::Rows::Offset(vector) + row % kVector * sizeof(T);

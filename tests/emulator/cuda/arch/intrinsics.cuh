@@ -10,6 +10,8 @@ inline char* SharedMemory() { return emulator::shared.data(); }
 
 inline int OwnWarp() { return threadIdx.x / 32; }
 
+inline unsigned Opaque(unsigned value) { return value; }
+
 inline void EndCopyBatch() { emulator::threads[emulator::running].batches.emplace_back(); }
 
 template <int kPending>
