@@ -201,13 +201,10 @@ def test_a_gpu_adds_nothing_by_atomics_where_bits_must_repeat():
             sorts(implementation="native")
 
 
-def test_a_gpu_runs_the_kernel_only_when_it_is_asked_for():
-    step = lambda name: with_gradients(partial(jaxdnn.grid_sample, implementation=name))
-    kernels = {"grid_sample", "grid_sample_grad"}
-    assert targets(step(None), X, GRID, platform="cpu") == kernels
-    assert targets(step("native"), X, GRID, platform="cuda") == kernels
-    rows = jaxdnn.explain(step(None), X, GRID, platform="cuda").rows
-    assert [(row.implementation, "never run" in row.reason) for row in rows] == [("xla", True)] * 2
+@cases("platform", ["cpu", "cuda"])
+def test_the_kernels_are_the_default(platform):
+    step = with_gradients(jaxdnn.grid_sample)
+    assert targets(step, X, GRID, platform=platform) == {"grid_sample", "grid_sample_grad"}
 
 
 @cases(

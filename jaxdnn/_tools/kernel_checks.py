@@ -37,7 +37,6 @@ class Family(NamedTuple):
     implementations: tuple[str, ...] = ("native",)
     dtype: str = "float32"  # The kernels that need bfloat16 exist only on a GPU.
     has_gradients: bool = True
-    on_gpu: bool = True  # False while `None` never picks its CUDA kernels, which have not run.
 
 
 def _conv(x: Array, w: Array, bias: Array | None = None, **options: Any) -> Array:
@@ -106,7 +105,7 @@ FAMILIES = {
     "max pool": Family(partial(jaxdnn.max_pool, window=(2, 2)), [_IMAGES], _BOTH),
     "unpool": Family(_unpool, [_IMAGES]),
     "resize": Family(partial(jaxdnn.resize, size=(24, 9)), [_IMAGES]),
-    "grid sample": Family(jaxdnn.grid_sample, [_IMAGES, (4, 9, 7, 2)], on_gpu=False),
+    "grid sample": Family(jaxdnn.grid_sample, [_IMAGES, (4, 9, 7, 2)]),
     "softmax": Family(jaxdnn.softmax, [_ROWS], _BOTH),
     "cross-entropy": Family(_cross_entropy, [(3, 50_257)]),
     "activation": Family(jaxdnn.tanh, [_IMAGES], _BOTH),
@@ -120,7 +119,7 @@ def families(implementation: str, platform: str) -> dict[str, Family]:
         name: family
         for name, family in FAMILIES.items()
         if implementation in family.implementations
-        and (family.on_gpu if platform == "gpu" else family.dtype == "float32")
+        and (platform == "gpu" or family.dtype == "float32")
     }
 
 

@@ -58,8 +58,6 @@ def grid_sample(
     arrays get gradients. A point with a NaN gives NaN, and adds nothing to the gradient of `x`. An
     infinite coordinate is far outside, except that its reflection is NaN.
 
-    On a GPU, `implementation=None` runs plain JAX: the CUDA kernel compiles, but has never run.
-
     Args:
         grid: `(*batch, *size, 2 or 3)` in either layout. A point is `(x, y)` or `(x, y, z)`, so its
             first coordinate runs along the *last* spatial axis. The image spans -1 to 1. Keep the

@@ -19,10 +19,8 @@ def _run(
     site: Site, name: str, spec: GridSpec, a: Arrays, results: Mapping[str, Any], **more: Array
 ) -> dict[str, Array]:
     grid = lax.collapse(a.grid, 1, -1)
-    if site.platform == "cuda":
-        site.yield_to_next("its CUDA kernel has been compiled, but has never run on a GPU")
-        if grid.shape[1] > _MOST_POINTS_ON_A_GPU:
-            raise Unsupported("a grid must have at most 2**26 points")
+    if site.platform == "cuda" and grid.shape[1] > _MOST_POINTS_ON_A_GPU:
+        raise Unsupported("a grid must have at most 2**26 points")
     attributes: dict[str, Any] = dict(
         method=METHODS.index(spec.method),
         padding=PADDING_MODES.index(spec.padding_mode),
