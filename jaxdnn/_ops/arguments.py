@@ -42,6 +42,10 @@ def ceil_div(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def round_up(n: int, multiple: int) -> int:
+    return multiple * ceil_div(n, multiple)
+
+
 def part_size(count: int, most: int) -> int:
     """Cuts `count` into the fewest equal parts of at most `most`, and returns their size."""
     return ceil_div(count, ceil_div(count, most))

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from jaxdnn._core.device import Device, overlapping
+from jaxdnn._ops.arguments import round_up
 from jaxdnn._ops.conv import forms
 from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS
 from jaxdnn._ops.conv.spec import Problem
@@ -27,7 +28,7 @@ def _multiplying_whole_tiles(device: Device, problem: Problem) -> float:
     if problem.result == "x":
         deep, wide = wide, deep
     depth = _TILE_DEPTH_BYTES // problem.dtype.itemsize
-    waste = (deep + -deep % depth) / deep * (wide + -wide % _TILE_COLUMNS) / wide
+    waste = round_up(deep, depth) / deep * round_up(wide, _TILE_COLUMNS) / wide
     return problem.multiplying(device) * waste / _SHARE_OF_ARITHMETIC
 
 

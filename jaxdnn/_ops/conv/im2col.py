@@ -11,14 +11,14 @@ from jax import Array, lax
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._ops import window
-from jaxdnn._ops.arguments import like, widen
+from jaxdnn._ops.arguments import like, round_up, widen
 from jaxdnn._ops.conv.spec import VECTOR, ConvSpec
 
 
 def width(spec: ConvSpec) -> int:
     """Of a row: the taps of all channels, and zeros up to a whole vector."""
     taps = math.prod(spec.core_shape("w")[:-1])
-    return taps + -taps % VECTOR
+    return round_up(taps, VECTOR)
 
 
 def rows(spec: ConvSpec, x: Array) -> Array:

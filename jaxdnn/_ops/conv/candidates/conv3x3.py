@@ -13,7 +13,7 @@ from jaxdnn._core.site import Site
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import WORKSPACE, Value, divisor, pointer, tensor_map, tensor_maps
-from jaxdnn._ops.arguments import ceil_div
+from jaxdnn._ops.arguments import ceil_div, round_up
 from jaxdnn._ops.conv import rewrites, specialised
 from jaxdnn._ops.conv.kernel import ConvKernel
 from jaxdnn._ops.conv.solver import Solver
@@ -89,7 +89,7 @@ def _estimate(site: Site, problem: Problem) -> float | None:
 
 def _tile_bytes(height: int) -> int:
     """With the halo. What follows is aligned as a panel."""
-    return ceil_div((height + 2) * (_TILE_WIDTH + 2) * _ROW_BYTES, 1024) * 1024
+    return round_up((height + 2) * (_TILE_WIDTH + 2) * _ROW_BYTES, 1024)
 
 
 def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:

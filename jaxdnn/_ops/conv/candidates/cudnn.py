@@ -20,7 +20,7 @@ from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._fusion.peeling import unless_fixed
 from jaxdnn._ops import cudnn, window
-from jaxdnn._ops.arguments import like
+from jaxdnn._ops.arguments import like, round_up
 from jaxdnn._ops.conv import cudnn_cost, forms, precompiled
 from jaxdnn._ops.conv.forms import Form
 from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS, ConvKernel, solve_peeled
@@ -74,7 +74,7 @@ def _modest_workspace(site: Site, problem: Problem) -> int:
             problem.dtype.itemsize == 2 and spec.inputs == spec.outputs and width in (8, 16, 32)
         )
         if width > 1 and (width % 8 or (spec.groups > 1 and not direct)):
-            size += problem.bytes_of(name) // width * (width + -width % 8)
+            size += problem.bytes_of(name) // width * round_up(width, 8)
     return site.workspace(size)
 
 

@@ -12,7 +12,7 @@ from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import WORKSPACE, divisor, pointer
 from jaxdnn._ops import window
-from jaxdnn._ops.arguments import ceil_div, part_size, wide_type
+from jaxdnn._ops.arguments import ceil_div, part_size, round_up, wide_type
 from jaxdnn._ops.conv import depthwise, specialised
 from jaxdnn._ops.conv.depthwise import QUAD
 from jaxdnn._ops.conv.spec import Problem
@@ -94,7 +94,7 @@ def _weight_gradient(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Ar
         all_strips=all_strips,
         strips_per_block=each,
     )
-    count, threads = ceil_div(all_strips, each), 32 * ceil_div(slab * pieces * lanes, 32)
+    count, threads = ceil_div(all_strips, each), round_up(slab * pieces * lanes, 32)
     launch = Launch(
         "conv/depthwise_dw",
         problem.dtype,

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jaxdnn._ops.arguments import ceil_div
+from jaxdnn._ops.arguments import ceil_div, round_up
 
 VECTOR_BYTES, SECTOR_BYTES = 16, 32
 HEADER_BYTES = 1024  # As in cc/cuda/arch/ring.cuh. Each matrix is aligned to as many.
@@ -17,7 +17,7 @@ class Panels(NamedTuple):
     @staticmethod
     def of(rows: int, vectors: int) -> "Panels":
         """The widest panels that pad a row to no more than an even number of vectors."""
-        even = vectors + vectors % 2
+        even = round_up(vectors, 2)
         return Panels(rows, vectors, 1 if vectors == 1 else min(even & -even, 8))
 
     @property
@@ -31,4 +31,4 @@ class Panels(NamedTuple):
 
     @property
     def bytes(self) -> int:
-        return HEADER_BYTES * ceil_div(self.panels * self.rows * self.row_bytes, HEADER_BYTES)
+        return round_up(self.panels * self.rows * self.row_bytes, HEADER_BYTES)

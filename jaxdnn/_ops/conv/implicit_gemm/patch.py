@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.parameters import Value, divisor, integers, pointer, tensor_map
-from jaxdnn._ops.arguments import ceil_div, part_size
+from jaxdnn._ops.arguments import ceil_div, part_size, round_up
 from jaxdnn._ops.conv.implicit_gemm.cost import Copies
 from jaxdnn._ops.conv.implicit_gemm.panels import LONGEST_BOX, SECTOR_BYTES, VECTOR_BYTES, Panels
 from jaxdnn._ops.conv.implicit_gemm.pipeline import PRODUCERS
@@ -92,7 +92,7 @@ def _in_boxes(axes: Sequence[PatchAxis]) -> tuple[list[PatchAxis], list[int]]:
         elif not is_cut:
             unit, is_cut = 8 // math.gcd(8, math.prod(box)), True
             box[i] = unit * part_size(ceil_div(length, unit), longest // unit)
-            padded[i] = axes[i]._replace(length=box[i] * ceil_div(length, box[i]))
+            padded[i] = axes[i]._replace(length=round_up(length, box[i]))
     return padded, box
 
 
@@ -125,9 +125,10 @@ class Patch:
         self.segments = math.prod(axis.segments for axis in axes)
         self.segment_pixels = math.prod(axis.length for axis in self.axes)
         self.pixels = self.segments * self.segment_pixels
-        self.segment_pixels += -self.segment_pixels % 8 * self.by_tma
+        if self.by_tma:
+            self.segment_pixels = round_up(self.segment_pixels, 8)
         rows = self.segments * self.segment_pixels
-        self.rows = Panels.of(rows + -rows % 16, groups * depth.vectors)
+        self.rows = Panels.of(round_up(rows, 16), groups * depth.vectors)
         self.has_gaps = depth.run * depth.channels < depth.vectors * source.vector
         self.has_gaps &= not source.is_unaligned
         self.has_gaps |= is_depth and self.pixels < self.rows.rows
