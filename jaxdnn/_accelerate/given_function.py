@@ -45,7 +45,7 @@ def fused(call: Callable[[], R], function: Callable[..., Any]) -> R:
     """The result of `call`, which applies `function` to an op's result."""
     try:
         if _can_be_traced(function):
-            return rewritten(call, lambda: [function], follows_code=True, passes=[FUSE])
+            return rewritten(call, lambda: [function], follows_code=True, passes=(FUSE,))
     except Exception:  # It may need concrete values. Any other error comes again.
         pass
     return call()

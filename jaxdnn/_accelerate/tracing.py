@@ -9,13 +9,12 @@ import jax
 import numpy as np
 from jax.extend import core
 
-from jaxdnn._accelerate import eager, per_sample
+from jaxdnn._accelerate import eager, per_sample, rules
 from jaxdnn._accelerate.advice import advice_on
 from jaxdnn._accelerate.escapes import Escapes
 from jaxdnn._accelerate.graph.nodes import with_constants_as_arguments
 from jaxdnn._accelerate.graph.rewriting import Pass
 from jaxdnn._accelerate.narrowing.running import narrowed
-from jaxdnn._accelerate.rules import FUSE, JOIN, RECOGNISE
 
 LayerNames = Callable[[], Mapping[int, str]]  # By the id of each weight. It is called on demand.
 
@@ -24,7 +23,7 @@ def rewritten(
     thunk: Callable[[], Any],
     state: Callable[[], Iterable[Any]],
     follows_code: bool = False,
-    passes: Sequence[Pass] = (RECOGNISE, FUSE, JOIN),
+    passes: tuple[Pass, ...] = (),
     dtype: np.dtype | None = None,
     layers: LayerNames = dict,
     warn: Callable[[str], None] = lambda advice: None,
@@ -52,7 +51,7 @@ def rewritten(
         names = layers()
         return [names.get(id(array), "") for array in arrays]
 
-    values, advice = _run(tuple(passes), dtype, layer_of_each, jaxpr, arrays)
+    values, advice = _run(passes or rules.passes(), dtype, layer_of_each, jaxpr, arrays)
     escapes[0].fill(values)
     if errors:
         raise errors.pop()

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.expression import (
     BIT,
+    LEAVES,
     ZERO,
     Expression,
     Z,
-    channel,
     in_order,
     substitute,
     tensor,
@@ -51,14 +51,14 @@ def adjoint(chain: Chain, operands: tuple[str, ...], results: tuple[str, ...] = 
     """
     forward = chain.whole.substitute(Z, INPUT)
     seeds = [(forward.value, Z)]
-    for outputs, leaf in ((forward.emits, tensor), (forward.sums, channel)):
+    for outputs, leaf in zip(forward.outputs, LEAVES.values()):
         seeds += [(e, leaf(f"d{name}")) for name, e in outputs if name in results]
     gradients = _pull_back(seeds)
-    emits, sums = (
+    outputs_of_adjoint = (
         tuple((f"d{n}", gradients.get(leaf(n), ZERO)) for n in forward.reads(kind) if n in operands)
-        for kind, leaf in (("tensor", tensor), ("channel", channel))
+        for kind, leaf in LEAVES.items()
     )
-    return Step(gradients.get(INPUT, ZERO), emits, sums)
+    return Step(gradients.get(INPUT, ZERO), *outputs_of_adjoint)
 
 
 def tangent(chain: Chain, tangents: Mapping[str, str], primal: str) -> Chain:
@@ -68,7 +68,7 @@ def tangent(chain: Chain, tangents: Mapping[str, str], primal: str) -> Chain:
     """
     forward = chain.whole.substitute(Z, tensor(primal))
     directions = {tensor(primal): Z}
-    for kind, leaf in (("tensor", tensor), ("channel", channel)):
+    for kind, leaf in LEAVES.items():
         directions |= {leaf(n): leaf(tangents[n]) for n in forward.reads(kind) if n in tangents}
 
     def derivative(e: Expression) -> Expression:
@@ -94,8 +94,10 @@ class Saving(NamedTuple):
 def saving(chain: Chain, operands: tuple[str, ...], results: tuple[str, ...] = ()) -> Saving:
     """Keeps the latest value that will do, so that the backward pass repeats the fewest steps."""
     step = adjoint(chain, operands, results)
-    if _value_after(chain) is not INPUT:
-        step = step.substitute(_value_after(chain), RESULT)
+    last = _value_after(chain)
+    for value in (last, *last.args * (last.op == "round")):  # The result is rounded either way.
+        if value is not INPUT or value is not last:
+            step = step.substitute(value, RESULT)
     if not step.contains(INPUT):
         return Saving(step, None)
     options = (

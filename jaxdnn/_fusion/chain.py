@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,29 +19,49 @@ Outputs = tuple[tuple[str, Expression], ...]
 
 @dataclass(frozen=True)
 class Step:
-    """Besides its value, a step may emit results: tensors or the mask, and sums by channel."""
+    """Besides its value, a step may emit results: tensors or the mask, and sums."""
 
     value: Expression = Z
     emits: Outputs = ()
-    sums: Outputs = ()
+    sums: Outputs = ()  # By channel.
+    sample_sums: Outputs = ()  # By sample and channel.
+
+    @property
+    def outputs(self) -> tuple[Outputs, Outputs, Outputs]:
+        """In the order of `expression.LEAVES`, whose shapes they have."""
+        return self.emits, self.sums, self.sample_sums
+
+    @property
+    def all_sums(self) -> Outputs:
+        return self.sums + self.sample_sums
+
+    @property
+    def is_by_sample(self) -> bool:
+        """Whether a kernel must know the sample that an element belongs to."""
+        return bool(self.sample_sums or self.reads("sample"))
+
+    @property
+    def changes_its_tensor(self) -> bool:
+        """Rounding does not change one that has been stored."""
+        return self.value not in (Z, expression.apply("round", Z))
 
     @property
     def results(self) -> dict[str, Expression]:
-        return dict(self.emits + self.sums)
+        return dict(self.emits + self.all_sums)
 
     @property
     def roots(self) -> list[Expression]:
         return [self.value, *self.results.values()]
 
     def reads(self, *kinds: str) -> list[str]:
-        return expression.names(self.roots, *kinds or ("tensor", "channel", "bit"))
+        return expression.names(self.roots, *kinds or ("tensor", "channel", "sample", "bit"))
 
     def contains(self, part: Expression) -> bool:
         return part in expression.in_order(self.roots)
 
     def map(self, f: Callable[[Expression], Expression]) -> Step:
         each = lambda outputs: tuple((name, f(e)) for name, e in outputs)
-        return Step(f(self.value), each(self.emits), each(self.sums))
+        return Step(f(self.value), *map(each, self.outputs))
 
     def substitute(self, old: Expression, new: Expression) -> Step:
         return self.map(lambda e: substitute(e, {old: new}))
@@ -48,7 +69,7 @@ class Step:
     def only(self, names: Collection[str]) -> Step:
         """Without the results that `names` lacks."""
         kept = lambda outputs: tuple((name, e) for name, e in outputs if name in names)
-        return Step(self.value, kept(self.emits), kept(self.sums))
+        return Step(self.value, *map(kept, self.outputs))
 
     def emitting(self, name: str) -> Step:
         """With its value as the first result."""
@@ -59,7 +80,8 @@ class Step:
         """One of "scale", "bias", "residual", "activation", "copy", "result" and "function"."""
         value = self.value
         if value is Z:
-            return "copy" if all(e is Z for _, e in self.emits) and not self.sums else "result"
+            copies = all(e is Z for _, e in self.emits) and not self.all_sums
+            return "copy" if copies else "result"
         if self.results or not value.args or value.args[0] is not Z:
             return "function"
         if value.op in ACTIVATIONS:
@@ -69,6 +91,8 @@ class Step:
         return "residual" if value.op == "add" and value.args[1].op == "tensor" else "function"
 
     def __str__(self) -> str:
+        if self.all_sums:
+            return "sums"
         if self.value is Z:
             return " and ".join(self.results)
         if self.kind != "activation":
@@ -110,7 +134,7 @@ class Chain:
         total = Step()
         for step in self.steps:
             step = step.substitute(Z, total.value)
-            total = Step(step.value, total.emits + step.emits, total.sums + step.sums)
+            total = Step(step.value, *map(operator.add, total.outputs, step.outputs))
         return total
 
     @cached_property
@@ -120,13 +144,23 @@ class Chain:
     @cached_property
     def batched(self) -> frozenset[str]:
         """The arrays that have a batch, and their gradients."""
-        full = [*self.whole.reads("tensor", "bit"), *dict(self.whole.emits)]
+        whole = self.whole
+        full = [*whole.reads("tensor", "sample", "bit"), *dict(whole.emits + whole.sample_sums)]
         return frozenset(prefix + name for name in full for prefix in ("", "d"))
 
     @property
     def labels(self) -> list[str]:
         """What `explain` lists as fused."""
-        return [str(step) for step in self if step.value is not Z and step.kind != "scale"]
+        listed = (step for step in self if step.value is not Z or step.all_sums)
+        return [str(step) for step in listed if step.kind != "scale"]
+
+    def apart_from(self, taken: Collection[str]) -> tuple[Chain, dict[str, str]]:
+        """With new names for its values by channel, and a map from the old ones to those."""
+        names: dict[str, str] = {}
+        for name in self.whole.reads("channel"):
+            names[name] = unused(name, [*taken, *names.values()])
+        leaves = {expression.channel(old): expression.channel(new) for old, new in names.items()}
+        return Chain(tuple(step.map(lambda e: substitute(e, leaves)) for step in self)), names
 
     def only(self, names: Collection[str]) -> Chain:
         """Without the results that `names` lacks."""

@@ -13,12 +13,16 @@ from jaxdnn._fusion.expression import Expression, Z, apply, channel, in_order
 from jaxdnn._fusion.operations import OPERATIONS
 
 
-def _values(roots: Iterable[Expression], leaf: Any, dtype: Any) -> dict[Expression, Any]:
+def _values(
+    roots: Iterable[Expression], leaf: Any, dtype: Any, stored: Any = None
+) -> dict[Expression, Any]:
     values: dict[Expression, Any] = {}
     for e in in_order(roots):
         if e.op == "constant":
             with np.errstate(over="ignore"):
                 values[e] = np.dtype(dtype).type(e.label)
+        elif e.op == "round":
+            values[e] = OPERATIONS[e.op].jax(values[e.args[0]], jnp.finfo(stored))
         else:
             values[e] = OPERATIONS[e.op].jax(*map(values.get, e.args)) if e.args else leaf(e)
     return values
@@ -30,10 +34,12 @@ def evaluate(
     arrays: Mapping[str, Array],
     dtype: Any = None,
     axes: tuple[int, ...] = (-1,),
+    spatial: int = 0,
 ) -> tuple[Array, dict[str, Array]]:
     """The step's value, in the type of sums, and its results. `axes` are those of the channels.
 
-    Emitted tensors have `dtype`, which is that of `z` by default.
+    Emitted tensors have `dtype`, which is that of `z` by default. A sum by sample runs over the
+    `spatial` axes before the channels.
     """
     dtype, wide = dtype or z.dtype, np.float64 if z.dtype == np.float64 else np.float32
     others = [axis for axis in range(-z.ndim, 0) if axis not in axes]
@@ -44,12 +50,14 @@ def evaluate(
             return bit_mask.unpack(arrays[e.label], like)
         if e.op == "channel":
             return jnp.expand_dims(arrays[e.label], others)
+        if e.op == "sample":
+            return jnp.expand_dims(arrays[e.label], range(arrays[e.label].ndim - 1, z.ndim - 1))
         return (z if e is Z else arrays[e.label]).astype(wide)
 
-    values = _values(step.roots, leaf, wide)
+    values = _values(step.roots, leaf, wide, dtype)
 
     def full(e: Expression) -> Array:
-        return jnp.zeros_like(z, wide) + values[e] if e.is_by_channel else values[e]
+        return jnp.zeros_like(z, wide) + values[e] if e.is_by_sample else values[e]
 
     def emitted(e: Expression) -> Array:
         if e.is_boolean:
@@ -57,14 +65,18 @@ def evaluate(
         return (z if e is Z else full(e)).astype(dtype)
 
     results = {name: emitted(e) for name, e in step.emits}
-    return full(step.value), results | {name: full(e).sum(others) for name, e in step.sums}
+    results |= {name: full(e).sum(others) for name, e in step.sums}
+    results |= {name: full(e).sum(range(-1 - spatial, -1)) for name, e in step.sample_sums}
+    return full(step.value), results
 
 
-def outline_of(step: Step, like: Array) -> dict[str, Array]:
+def outline_of(step: Step, like: Array, spatial: int = 0) -> dict[str, Array]:
     """Arrays with the types of a step's results, where `like` has that of an emitted tensor."""
     results = {name: bit_mask.like(like) if e.is_boolean else like for name, e in step.emits}
     wide = np.float64 if like.dtype == np.float64 else np.float32
-    return results | {name: jnp.zeros_like(like, wide, like.shape[-1:]) for name, _ in step.sums}
+    for sums, batch in (step.sums, ()), (step.sample_sums, like.shape[: -1 - spatial]):
+        results |= {name: jnp.zeros_like(like, wide, (*batch, like.shape[-1])) for name, _ in sums}
+    return results
 
 
 def evaluate_by_channel(e: Expression, arrays: Mapping[str, Array], like: Any) -> Array:

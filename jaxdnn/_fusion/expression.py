@@ -1,4 +1,4 @@
-"""Element-wise expressions over tensors and values by channel."""
+"""Element-wise expressions over tensors, and over values by channel or by sample and channel."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ class Expression:
     op: str
     args: tuple[Expression, ...]
     label: str  # The name of a leaf's array, or a constant as text.
-    is_by_channel: bool  # Whether it is the same for all elements of a channel.
+    is_by_channel: bool  # Whether it is the same for all elements of a channel,
+    is_by_sample: bool  # or at least for those within one sample.
 
     @property
     def is_boolean(self) -> bool:
@@ -71,8 +72,9 @@ _ALL: dict[Any, Expression] = {}
 
 
 def _interned(op: str, args: tuple[Expression, ...] = (), label: str = "") -> Expression:
-    by_channel = op not in _VARY_BY_ELEMENT and all(arg.is_by_channel for arg in args)
-    return _ALL.setdefault((op, args, label), Expression(op, args, label, by_channel))
+    by_sample = op not in _VARY_BY_ELEMENT and all(arg.is_by_sample for arg in args)
+    by_channel = by_sample and op != "sample" and all(arg.is_by_channel for arg in args)
+    return _ALL.setdefault((op, args, label), Expression(op, args, label, by_channel, by_sample))
 
 
 def constant(value: float) -> Expression:
@@ -89,6 +91,12 @@ def channel(name: str) -> Expression:
     return _interned("channel", label=name)
 
 
+def sample(name: str) -> Expression:
+    """Likewise, with a value for each sample and channel: `(*batch, channels)`."""
+    return _interned("sample", label=name)
+
+
+LEAVES = dict(tensor=tensor, channel=channel, sample=sample)  # Those that have a gradient.
 Z = _interned("z")  # The value that comes in: an op's input, its sums, or the step before.
 BIT = _interned("bit", label="mask")  # An element's bit in the array `mask`.
 ZERO, ONE = constant(0), constant(1)
@@ -127,7 +135,7 @@ def in_order(roots: Iterable[Expression]) -> list[Expression]:
 
 
 def names(roots: Iterable[Expression], *kinds: str) -> list[str]:
-    """Those of the arrays that are read, of the kinds "tensor", "channel" or "bit"."""
+    """Those of the arrays that are read, of the kinds "tensor", "channel", "sample" or "bit"."""
     return [e.label for e in in_order(roots) if e.op in kinds]
 
 
@@ -140,14 +148,14 @@ def substitute(root: Expression, changes: Mapping[Expression, Expression]) -> Ex
     return new[root]
 
 
-def by_channel_parts(roots: Iterable[Expression]) -> list[Expression]:
-    """The largest subexpressions that are numbers by channel, apart from mere constants."""
+def invariant_parts(roots: Iterable[Expression]) -> list[Expression]:
+    """The largest subexpressions that are the same number at each position, bar mere constants."""
     parts: dict[Expression, None] = {}
-    is_part = lambda e: e.is_by_channel and not e.is_boolean
+    is_part = lambda e: e.is_by_sample and not e.is_boolean
     wanted = set(roots := list(roots))
     for e in reversed(in_order(roots)):
         if e in wanted and not is_part(e):
             wanted.update(e.args)
-        elif e in wanted and names([e], "channel"):
+        elif e in wanted and names([e], "channel", "sample"):
             parts[e] = None
     return list(reversed(parts))

@@ -117,4 +117,15 @@ PRIMITIVES = {
 _SELECT = Operation(
     jnp.where, "{0} ? {1} : {2}", lambda g, out, p, a, b: [None, select(p, g, 0), select(p, 0, g)]
 )
-OPERATIONS = ACTIVATIONS | PRIMITIVES | {"select": _SELECT}
+OPERATIONS = {
+    **ACTIVATIONS,
+    **PRIMITIVES,
+    "select": _SELECT,
+    "stop_gradient": Operation(lax.stop_gradient, "{0}"),
+    # The value as a tensor stores it. In JAX, that takes the tensor's `jnp.finfo` too.
+    "round": Operation(
+        lambda a, stored: lax.reduce_precision(a, stored.nexp, stored.nmant),
+        "A(T({0}))",
+        lambda g, out, a: [g],
+    ),
+}

@@ -3,15 +3,21 @@
 import functools
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxdnn._fusion import expression
 from jaxdnn._fusion.chain import Step
-from jaxdnn._fusion.expression import Expression, Z, apply, by_channel_parts, in_order
+from jaxdnn._fusion.expression import Expression, Z, apply, in_order, invariant_parts
 from jaxdnn._fusion.operations import OPERATIONS
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.parameters import Value, pointer, pointers
+
+_SINGLE_INSTRUCTIONS = {
+    *("add", "sub", "mul", "neg", "abs", "max", "min", "relu"),
+    *("gt", "ge", "eq", "ne", "and", "select"),
+}
+_OF_A_FUNCTION = 6  # A SiLU's.
 
 
 def _without_divisions(root: Expression) -> Expression:
@@ -19,7 +25,7 @@ def _without_divisions(root: Expression) -> Expression:
     new: dict[Expression, Expression] = {}
     for e in in_order([root]):
         args = [new[arg] for arg in e.args]
-        if e.op == "div" and args[1].is_by_channel and not e.is_by_channel:
+        if e.op == "div" and args[1].is_by_sample and not e.is_by_sample:
             new[e] = args[0] * (1 / args[1])
         else:
             new[e] = apply(e.op, *args) if args else e
@@ -61,14 +67,16 @@ class Program:
         self._step = step = step.map(_without_divisions)
         self._supplied = supplied
         self.tensors = [name for name in step.reads("tensor") if name != supplied]
-        self.by_channel = step.reads("channel")
+        self.by_channel, self.by_sample = step.reads("channel"), step.reads("sample")
         self.reads_mask = bool(step.reads("bit"))
-        self.prepared = by_channel_parts(step.roots)
+        self.prepared = invariant_parts(step.roots)
         self._owners: dict[str, str] = {}
         emitted = self._distinct(step.emits)
         self.results = [name for name, e in emitted.items() if not e.is_boolean]
         self.writes_mask = len(self.results) < len(emitted)
-        self.sums = list(self._distinct(step.sums))
+        self.sample_sums = list(self._distinct(step.sample_sums))
+        self.sums = [*self._distinct(step.sums), *self.sample_sums]
+        self.is_by_sample = step.is_by_sample
 
     def _distinct(self, outputs: Iterable[tuple[str, Expression]]) -> dict[str, Expression]:
         first: dict[Expression, str] = {}
@@ -80,19 +88,29 @@ class Program:
         """How many full arrays it reads."""
         return len(self.tensors) + self.reads_mask
 
+    @functools.cached_property
+    def instructions(self) -> int:
+        """Roughly how many an element takes."""
+        computed = (e for e in in_order(self._step.roots) if e.args and not e.is_by_sample)
+        return sum(1 if e.op in _SINGLE_INSTRUCTIONS else _OF_A_FUNCTION for e in computed)
+
     def operands(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        names = [*self.tensors, *self.by_channel, *["mask"] * self.reads_mask]
+        names = [*self.tensors, *self.by_channel, *self.by_sample, *["mask"] * self.reads_mask]
         return {name: arrays[name] for name in names}
 
     def collect(self, out: Mapping[str, Any]) -> dict[str, Any]:
         """A kernel's results, with those that share a buffer under each of their names."""
         return {**out, **{name: out[owner] for name, owner in self._owners.items()}}
 
+    def totals(self, sums: Mapping[str, Any], over_shards: Callable[[Any], Any]) -> dict[str, Any]:
+        """From a kernel's sums of `(samples, channels)`, with one sample unless `is_by_sample`."""
+        return {n: v if n in self.sample_sums else over_shards(v.sum(0)) for n, v in sums.items()}
+
     def parameter(self, name: str, element: str = "T") -> Value:
         """The kernel's `Fused`, whose type gets this name, for tensors of the type `element`."""
         fields = dict(
             tensors=pointers(element, self.tensors),
-            by_channel=pointers("A", self.by_channel),
+            by_channel=pointers("A", self.by_channel + self.by_sample),
             results=pointers(element, self.results),
             mask=pointer("uint8_t", "mask" if self.reads_mask or self.writes_mask else None),
         )
@@ -104,6 +122,7 @@ class Program:
         counts = dict(
             kTensors=len(self.tensors),
             kByChannel=len(self.by_channel),
+            kBySample=len(self.by_sample),
             kPrepared=len(self.prepared),
             kResults=len(self.results),
             kSums=len(self.sums),
@@ -111,7 +130,8 @@ class Program:
             kWritesMask=self.writes_mask,
             kIsIdentity=step.value is Z,
         )
-        given = {expression.channel(n): f"given[{k}][i]" for k, n in enumerate(self.by_channel)}
+        small = [*map(expression.channel, self.by_channel), *map(expression.sample, self.by_sample)]
+        given = {e: f"given[{k}][i]" for k, e in enumerate(small)}
         prepared = {f"prepared[{k}] =": e for k, e in enumerate(self.prepared)}
         leaves = {
             Z: "z",

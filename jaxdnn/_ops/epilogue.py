@@ -32,6 +32,7 @@ class EpilogueSpec:
     moving: tuple[str, ...] = ()  # The operands that need a gradient, besides x.
     seeded: tuple[str, ...] = ()  # The results that have one, besides y.
     stays_channels_first: bool = field(default=False, repr=False)  # As in `ConvSpec`.
+    spatial: int = field(default=0, repr=False)  # The axes that a sum by sample runs over.
 
     @property
     def batched(self) -> frozenset[str]:
@@ -51,11 +52,11 @@ class EpilogueSpec:
 
 
 def definition(spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
-    return evaluate(spec.forward, a.x, a)[1]
+    return evaluate(spec.forward, a.x, a, spatial=spec.spatial)[1]
 
 
 def _gradient_definition(spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
-    return evaluate(spec.backward, a.dy, a)[1]
+    return evaluate(spec.backward, a.dy, a, spatial=spec.spatial)[1]
 
 
 def _on_the_gpu(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
@@ -66,7 +67,7 @@ def _on_the_gpu(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array
 def _yield_unless_it_saves_a_pass(site: Site, spec: EpilogueSpec) -> None:
     """XLA takes two passes to write a gradient and to sum it."""
     step = spec.backward.only(site.call.results)
-    if not (step.sums and step.reads("tensor")):
+    if not (step.all_sums and step.reads("tensor")):
         site.yield_to_next(_XLA_FUSES)
 
 
@@ -102,7 +103,7 @@ def _gradient_on_the_cpu(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[s
         site.yield_to_next("its kernel takes only a bias, a residual and a named activation")
         return {
             name: site.shards.sum(value) if name in dict(step.sums) else value
-            for name, value in evaluate(step, a.dy, a)[1].items()
+            for name, value in evaluate(step, a.dy, a, spatial=spec.spatial)[1].items()
         }
     sums = like(a.dy.shape[-1:], wide_type(a.dy.dtype)) if step.sums else None
     out = site.run(
@@ -150,7 +151,7 @@ def activation_op(name: str, with_cudnn: bool = True) -> tuple[Op, Backward]:
         forward["cuda", "cudnn"], backward["cuda", "cudnn"] = _cudnn, _cudnn_gradient
     op = Op(name, definition, forward, batched="x y", spatial=_on_spatial_shard)
     saves = lambda spec, _: " ".join(spec.backward.reads())
-    types = lambda spec, a: outline_of(spec.backward, a.dy)
+    types = lambda spec, a: outline_of(spec.backward, a.dy, spec.spatial)
     return op, Backward(
         op, _gradient_definition, backward, saves=saves, outline=types, spatial=op.spatial
     )

@@ -41,7 +41,8 @@ def _row(eqn: Any, chosen: choice.Choice, context: Sequence[str], layer: str) ->
     own_bias = "bias" in call.operands and "bias" not in epilogue.operands
     left = "; ".join(text for op, text in call.notes if op == name)
     reason = "; ".join(filter(None, [chosen.reason, *context, left]))
-    fused = (*["bias"] * own_bias, *epilogue.labels)
+    has_prologue = getattr(call.spec, "prologue", Chain()).whole.changes_its_tensor
+    fused = (*["prologue"] * has_prologue, *["bias"] * own_bias, *epilogue.labels)
     return Row(name, chosen.implementation, reason, _shapes(eqn), fused, layer=layer, left=left)
 
 

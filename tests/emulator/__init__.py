@@ -1,7 +1,8 @@
 """Runs kernels that are specialised at run time on the CPU, thread by thread.
 
 It checks a kernel's indices, barriers and fragments, and says nothing of its speed or of the
-hardware. It knows `mma.sync`, `ldmatrix`, `cp.async`, TMA's loads and `wgmma` from registers.
+hardware. It knows `mma.sync`, `ldmatrix`, `cp.async`, TMA's loads, `wgmma` from registers, and the
+barrier of a cooperative launch. It has no clusters, and launches once for each problem of a vmap.
 """
 
 import ctypes
@@ -66,7 +67,11 @@ def _launch(call, number, buffers):
         attributes[f"bindings{number}"], (-1, _BINDING)
     ):
         address = buffers[buffer].ctypes.data + _MARGIN
-        words = {parameters._ADDRESS: [address], parameters._TENSOR_MAP: [address, *axes]}[kind]
+        words = {
+            parameters._ADDRESS: [address],
+            parameters._TENSOR_MAP: [address, *axes],
+            parameters._INSTANCES: [1],
+        }[kind]
         arguments[offset // 8 :][: len(words)] = words
     _, *grid, shared_bytes, _ = attributes[f"launch{number}"]
     function = _compiled(dict(call.texts)[f"source{number}"])

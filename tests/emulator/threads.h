@@ -9,8 +9,10 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <deque>
 #include <functional>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #define __host__
@@ -36,7 +38,7 @@ struct Copy {
 };
 
 struct Thread {
-  enum State { kReady, kAtWarpBarrier, kPolling, kAtBlockBarrier, kDone };
+  enum State { kReady, kAtWarpBarrier, kPolling, kAtBlockBarrier, kAtGridBarrier, kDone };
   static constexpr int kStackBytes = 1 << 17;
 
   State state;
@@ -103,7 +105,15 @@ inline void RunWarp(int first, int end) {
   }
 }
 
-inline void RunBlock(int shared_bytes) {
+inline bool Wake(Thread::State state) {
+  bool any = false;
+  for (Thread& thread : threads) {
+    if (thread.state == state) thread.state = Thread::kReady, any = true;
+  }
+  return any;
+}
+
+inline void StartBlock(int shared_bytes) {
   shared.assign(shared_bytes, -1);  // That is a NaN in every type.
   threads.resize(blockDim.x * blockDim.y * blockDim.z);
   for (Thread& thread : threads) {
@@ -113,20 +123,26 @@ inline void RunBlock(int shared_bytes) {
     thread.state = Thread::kReady;
     thread.batches = {{}};
   }
-  auto wake = [](Thread::State state) {
-    bool any = false;
-    for (Thread& thread : threads) {
-      if (thread.state == state) thread.state = Thread::kReady, any = true;
-    }
-    return any;
-  };
+}
+
+// A block that has come to the grid's barrier.
+struct Paused {
+  Dim3 index;
+  std::vector<Thread> threads;
+  std::vector<char> shared;
+};
+
+inline void RunBlock(std::deque<Paused>& paused) {
   while (!*fault) {
     const int count = threads.size();
     has_progressed = false;
     for (int i = 0; i < count; i += 32) RunWarp(i, std::min(i + 32, count));
-    if (wake(Thread::kPolling)) {
+    if (Wake(Thread::kPolling)) {
       if (!has_progressed && !*fault) fault = "the block waits for ever";
-    } else if (!wake(Thread::kAtBlockBarrier)) {
+    } else if (!Wake(Thread::kAtBlockBarrier)) {
+      if (Wake(Thread::kAtGridBarrier)) {
+        paused.push_back({blockIdx, std::move(threads), std::move(shared)});
+      }
       return;
     }
   }
@@ -140,9 +156,18 @@ const char* Launch(void (*function)(Parameters), const Parameters& p, Dim3 block
   gridDim = blocks;
   blockDim = block;
   fault = "";
+  std::deque<Paused> paused;
   for (unsigned i = 0; i < blocks.x * blocks.y * blocks.z && !*fault; ++i) {
     blockIdx = {i % blocks.x, i / blocks.x % blocks.y, i / blocks.x / blocks.y};
-    RunBlock(shared_bytes);
+    StartBlock(shared_bytes);
+    RunBlock(paused);
+  }
+  while (!paused.empty() && !*fault) {
+    blockIdx = paused.front().index;
+    threads.swap(paused.front().threads);
+    shared.swap(paused.front().shared);
+    paused.pop_front();
+    RunBlock(paused);
   }
   return fault;
 }
@@ -172,6 +197,16 @@ V __shfl_sync(unsigned, V value, int from) {
     for (int lane = 0; lane < 32; ++lane) offers[lane]->taken = offers[offers[lane]->from]->given;
   });
   return offer.taken;
+}
+
+inline unsigned __ballot_sync(unsigned, bool vote) {
+  unsigned offer = vote;
+  emulator::Collectively(offer, [](unsigned** offers) {
+    unsigned votes = 0;
+    for (int lane = 0; lane < 32; ++lane) votes |= *offers[lane] << lane;
+    for (int lane = 0; lane < 32; ++lane) *offers[lane] = votes;
+  });
+  return offer;
 }
 
 template <typename V>

@@ -16,10 +16,11 @@ __host__ __device__ constexpr int Room(int count) { return Max(count, 1); }
 template <typename T, typename Code>
 struct Fused : Code {
   using A = Wide<T>;
-  using Code::kByChannel, Code::kPrepared, Code::kResults, Code::kSums, Code::kTensors;
+  using Code::kByChannel, Code::kBySample, Code::kPrepared, Code::kResults, Code::kSums,
+      Code::kTensors;
 
   const T* tensors[Room(kTensors)];
-  const A* by_channel[Room(kByChannel)];
+  const A* by_channel[Room(kByChannel + kBySample)];  // The last have a row for each sample.
   T* results[Room(kResults)];
   uint8_t* mask;  // A byte for 16 bytes of a tensor, and in it a bit for each element.
 
@@ -39,14 +40,16 @@ struct Fused : Code {
   template <int V>
   struct Outputs {
     A results[Room(kResults)][V];
-    A terms[Room(kSums)][V];  // Of the sums by channel, which the kernel adds up.
+    A terms[Room(kSums)][V];  // Of the sums, which the kernel adds up.
     bool bits[V];
   };
 
+  // `row` is where the sample's row starts, in the arrays that have one for each.
   template <int V>
-  __device__ __forceinline__ Channels<V> LoadChannels(int64_t first) const {
-    A given[Room(kByChannel)][V];
-    Each<kByChannel>([&](int k) { Load(by_channel[k] + first, given[k]); });
+  __device__ __forceinline__ Channels<V> LoadChannels(int64_t first, int64_t row = 0) const {
+    A given[Room(kByChannel + kBySample)][V];
+    Each<kByChannel + kBySample>(
+        [&](int k) { Load(by_channel[k] + first + (k < kByChannel ? 0 : row), given[k]); });
     Channels<V> channels;
     Each<V>([&](int i) { Code::Prepare(given, i, channels.values[i]); });
     return channels;

@@ -1,11 +1,17 @@
 """Turns element-wise parts of the graph into the expressions that kernels can fuse."""
 
 import heapq
-from collections.abc import Callable, Collection, Iterator
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import reduce
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
 
 from jaxdnn._accelerate.algebra.expansion import keeps_precision
-from jaxdnn._accelerate.algebra.polynomial import Polynomial
+from jaxdnn._accelerate.algebra.places import Place
+from jaxdnn._accelerate.algebra.polynomial import Atom, Polynomial
 from jaxdnn._accelerate.graph.nodes import LONGEST_CHAIN, Node, only_moves, require
 from jaxdnn._accelerate.graph.templates import activations
 from jaxdnn._fusion.chain import unused
@@ -16,10 +22,12 @@ from jaxdnn._fusion.expression import (
     channel,
     constant,
     power,
+    sample,
     select,
     substitute,
 )
 from jaxdnn._fusion.operations import PRIMITIVES
+from jaxdnn._ops.arguments import wide_type
 
 _MOST_OPERATIONS = 48  # In one function. GELU by its formula has a dozen.
 _DEEPEST_BY_CHANNEL = 12
@@ -92,11 +100,40 @@ def functions(root: Node) -> Iterator[tuple[Node, set[Node]]]:
             yield frontier[0][1], set(inside)
 
 
-class Builder:
-    """`leaves` collects the values by channel that the expressions read, under new names."""
+def sample_axes(
+    shape: tuple[int, ...], channel_axis: int, batch_axis: int | None
+) -> list[list[int]]:
+    """The sets of axes along which a value by sample may vary."""
+    if batch_axis is None or batch_axis > channel_axis or shape[batch_axis] == 1:
+        return []
+    has_positions = shape[batch_axis] * shape[channel_axis] < math.prod(shape)
+    return [[batch_axis], [batch_axis, channel_axis]] * has_positions
 
-    def __init__(self, taken: Collection[str]) -> None:
+
+class Builder:
+    """`leaves` collects the small values that the expressions read, under new names."""
+
+    def __init__(self, taken: Collection[str], samples: int, channels: int, dtype: Any) -> None:
         self._taken, self.leaves = taken, dict[Node, str]()
+        self._samples, self._channels, self._wide = samples, channels, wide_type(dtype)
+        self._by_sample: set[str] = set()
+
+    def arrays(self, values: Mapping[str, Any]) -> dict[str, Array]:
+        """The leaves as a kernel reads them, from their values."""
+
+        def spread(name: str) -> Array:
+            batch = (self._samples,) * (name in self._by_sample)
+            value = jnp.asarray(values[name], self._wide).reshape(*batch, -1)
+            return jnp.broadcast_to(value, (*batch, self._channels))
+
+        return {name: spread(name) for name in self.leaves.values()}
+
+    def by_sample(self, node: Node) -> Expression:
+        """A value for each sample, or for each of its channels."""
+        require(node.is_float, "it chooses by sample")
+        name = self.leaves.setdefault(node, unused(f"sample{len(self.leaves)}", self._taken))
+        self._by_sample.add(name)
+        return sample(name)
 
     def by_channel(self, node: Node, depth: int = _DEEPEST_BY_CHANNEL) -> Expression:
         """It takes the arithmetic in too, so that one kernel can do all of a small layer."""
@@ -116,26 +153,34 @@ class Builder:
         name = unused(f"channel{len(self.leaves)}", self._taken)
         return channel(self.leaves.setdefault(node, name))
 
-    def polynomial(self, p: Polynomial) -> Expression:
-        """Of leaves alone, which vary at most by channel."""
+    def polynomial(self, p: Polynomial, by_sample: Collection[Place]) -> Expression:
+        """Of leaves alone. Those that lie at other places vary at most by channel."""
+
+        def leaf(atom: Atom) -> Expression:
+            return (self.by_sample if atom.place in by_sample else self.by_channel)(atom.over)
+
         terms = (
             reduce(
                 Expression.__mul__,
-                (power(self.by_channel(a.over), int(a.power)) for a in product),
+                (power(leaf(a), int(a.power)) for a in product),
                 constant(c),
             )
             for product, c in p.items()
         )
         return reduce(Expression.__add__, terms) if p else constant(0)
 
-    def function(self, root: Node, z: Node, channel_axis: int) -> Expression:
-        """One that `functions` has found."""
-        known = {z: Z}
+    def function(
+        self, root: Node, z: Node, channel_axis: int, batch_axis: int | None
+    ) -> Expression:
+        """One that `functions` has found. Without a `batch_axis`, nothing may vary by sample."""
+        known, by_sample = {z: Z}, sample_axes(root.shape, channel_axis, batch_axis)
 
         def expression(node: Node) -> Expression:
             source, axes = compact(node)
             if node in known:
                 return known[node]
+            if node.scalar is None and source.size != root.size and axes in by_sample:
+                return self.by_sample(source)
             if node.scalar is not None or source.size != root.size:
                 require(
                     node.scalar is not None or axes in ([], [channel_axis]),

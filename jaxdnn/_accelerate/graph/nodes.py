@@ -4,7 +4,7 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -199,6 +199,7 @@ class Graph:
         sizes = (eqn.outvars[0].aval.size for eqn in calls)
         self.kernel_sizes = {size for size in sizes if isinstance(size, int)}
         self.remarks: dict[Node, str] = {}  # On calls of jaxdnn's ops.
+        self.recipes: dict[Hashable, Node] = {}  # Those that several matches share.
         # `None` stands for the caller.
         self.readers: dict[Node, set[Node | None]] = defaultdict(
             set, {n: {None} for n in self.outs}
@@ -235,6 +236,34 @@ class View:
             order, shape = step.params.get("permutation"), step.args[0].shape
             array = jnp.moveaxis(array, range(len(order)), order) if order else array.reshape(shape)
         return array
+
+    def axis_from_source(self, axis: int, shape: tuple[int, ...]) -> int:
+        """Where an axis of the source lies in the value, once that is reshaped to `shape`."""
+        size, stride = _size_and_stride(self.source.shape, axis)
+        for step in reversed(self.steps):
+            if order := step.params.get("permutation"):
+                at = order.index(_axis_with(step.args[0].shape, size, stride))
+                size, stride = _size_and_stride(step.shape, at)
+        return _axis_with(shape, size, stride)
+
+    def axis_of_source(self, axis: int) -> int:
+        """Where an axis of the value lies in the source."""
+        size, stride = _size_and_stride((*self.steps, self.source)[0].shape, axis)
+        for step in self.steps:
+            if order := step.params.get("permutation"):
+                at = order[_axis_with(step.shape, size, stride)]
+                size, stride = _size_and_stride(step.args[0].shape, at)
+        return _axis_with(self.source.shape, size, stride)
+
+
+def _size_and_stride(shape: tuple[int, ...], axis: int) -> tuple[int, int]:
+    return shape[axis], math.prod(shape[axis:][1:])
+
+
+def _axis_with(shape: tuple[int, ...], size: int, stride: int) -> int:
+    axes = [axis for axis in range(len(shape)) if _size_and_stride(shape, axis) == (size, stride)]
+    require(axes, "a reshape mixes the channels with another axis")
+    return axes[-1]
 
 
 def only_moves(node: Node) -> bool:

@@ -9,17 +9,18 @@ import jax.numpy as jnp
 
 from jaxdnn._accelerate.algebra import polynomial as poly
 from jaxdnn._accelerate.algebra.expansion import Expansion, keeps_precision, spine, unwritten
-from jaxdnn._accelerate.algebra.expressions import Builder, functions, is_elementwise
+from jaxdnn._accelerate.algebra.expressions import Builder, functions, is_elementwise, sample_axes
 from jaxdnn._accelerate.algebra.places import place_of
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, View, part, require, varying_axes
 from jaxdnn._accelerate.graph.rewriting import Match
 from jaxdnn._accelerate.graph.templates import activations
 from jaxdnn._accelerate.rules.producer import Producer
+from jaxdnn._core.settings import Preview
 from jaxdnn._fusion.chain import Chain, unused
 from jaxdnn._fusion.evaluation import hoist
 from jaxdnn._fusion.expression import Z, tensor
 from jaxdnn._fusion.peeling import as_fixed, has_arithmetic_by_channel
-from jaxdnn._ops.arguments import wide_type
+from jaxdnn._ops.arguments import like, wide_type
 
 
 class _Ending(NamedTuple):
@@ -80,14 +81,25 @@ def epilogue(root: Node, graph: Graph) -> Match:
     raise NoMatch
 
 
+def _axes(producer: Producer, shape: tuple[int, ...]) -> tuple[int, int | None]:
+    """The channels, and the batch if the epilogue may vary along that."""
+    by_sample = (
+        producer.is_dense_convolution and Preview.CONV_FUSION in producer.call.settings.preview
+    )
+    return producer.channel_axis(shape), producer.batch_axis(shape) if by_sample else None
+
+
 def _affine(e: Expansion, producer: Producer, builder: Builder) -> Chain:
     scale, bias = poly.coefficient(e.polynomial, e.atom), poly.coefficient(e.polynomial)
     require(poly.same(e.polynomial, poly.add(poly.mul(poly.of(e.atom), scale), bias)))
+    shape, by_sample = e.y.shape, []
     if places := {atom.place for p in (scale, bias) for product in p for atom in product} - {()}:
-        by_channel = place_of(e.y.shape, [producer.channel_axis(e.y.shape)])
-        require(places == {by_channel}, "it reads values that vary by more than the channel")
-    scaled = [Z * builder.polynomial(scale)] if poly.number(scale) != 1 else []
-    return Chain.of(*scaled, *([Z + builder.polynomial(bias)] if bias else []))
+        axes = _axes(producer, shape)
+        by_sample = [place_of(shape, each) for each in sample_axes(shape, *axes)]
+        fits = places <= {place_of(shape, axes[:1]), *by_sample}
+        require(fits, "it reads values that vary by more than the channel")
+    scaled = [Z * builder.polynomial(scale, by_sample)] if poly.number(scale) != 1 else []
+    return Chain.of(*scaled, *([Z + builder.polynomial(bias, by_sample)] if bias else []))
 
 
 def _is_written(root: Node, graph: Graph) -> bool:
@@ -101,13 +113,14 @@ def _fused(
 ) -> Match:
     graph, view, spec = producer.graph, producer.view, producer.call.spec
     require(root is not producer.value)
-    builder, e = Builder(producer.operands), Expansion(y, producer.value)
+    shape, e = producer.result.shape, Expansion(y, producer.value)
+    builder = Builder(producer.operands, shape[0], shape[-1], root.dtype)
     of_residual = unused("residual", producer.operands)
     more = _affine(e, producer, builder) + Chain.of(*[Z + tensor(of_residual)] * bool(residual))
     require(root.shape == y.shape and (more or ending.inside))
     uncast = {} if root.dtype == producer.result.dtype else _narrow_input(producer, root.dtype)
     require(not producer.call.instances, "the op is under a vmap over more than its batch")
-    fixed = as_fixed(spec.epilogue + more)
+    fixed = as_fixed(spec.epilogue + Chain(tuple(step for step in more if not step.is_by_sample)))
     require(fixed and not fixed.activation, f"the op ends with {spec.epilogue} already")
     inside = e.made_from_x() | ending.inside | {ending.z, *view.steps, producer.result}
     absorbed = unwritten(root, inside, set(), graph)
@@ -115,7 +128,7 @@ def _fused(
     require(not residual or residual.dtype == root.dtype, "its residual has another type")
     if ending.named is None:
         require(_is_written(root, graph), "XLA merges it into the op that reads it")
-        more += Chain.of(builder.function(root, ending.z, producer.channel_axis(root.shape)))
+        more += Chain.of(builder.function(root, ending.z, *_axes(producer, root.shape)))
     else:
         more += ending.named
     require(all(step.value is not Z for step in more))
@@ -137,11 +150,9 @@ def _fused(
         is_constant = not any(
             isinstance(operands[n], jax.core.Tracer) for n in builder.leaves.values()
         )
-        wide, channels = wide_type(root.dtype), producer.result.shape[-1:]
-        for name in builder.leaves.values():
-            operands[name] = jnp.broadcast_to(jnp.asarray(operands[name], wide).ravel(), channels)
+        operands |= builder.arrays(operands)
         if is_constant:  # XLA does that arithmetic once, while it compiles.
-            chain, operands = hoist(chain, operands, jax.ShapeDtypeStruct(channels, wide))
+            chain, operands = hoist(chain, operands, like(shape[-1:], wide_type(root.dtype)))
         operands |= {name: cast.forward(operands[name]) for name, cast in uncast.items()}
         if residual:
             operands[of_residual] = view.backward(

@@ -1,8 +1,8 @@
 """The call of a jaxdnn op that a rule is about to extend."""
 
-import math
+import contextlib
 
-from jaxdnn._accelerate.graph.nodes import Graph, Node, View, part, require
+from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, View, part, require
 from jaxdnn._core.call import Call
 from jaxdnn._core.op import OPS
 
@@ -24,6 +24,13 @@ class Producer:
     def call(self) -> Call:
         return self.graph.call_of(self.node)
 
+    @property
+    def is_dense_convolution(self) -> bool:
+        """Whether it is of the kind whose kernels take prologues, sums and values by sample."""
+        if self.op.name not in ("conv", "conv_transpose") or self.call.instances:
+            return False
+        return self.result.dtype.itemsize == 2 and not self.call.spec.is_depthwise
+
     def remark(self, text: str) -> None:
         """For `explain`. The nearest reader is looked at last, so its remark stays."""
         self.graph.remarks[self.node] = text
@@ -35,15 +42,11 @@ class Producer:
 
     def channel_axis(self, shape: tuple[int, ...]) -> int:
         """Which axis of `value`, reshaped to `shape`, is the last of the op's result."""
-        size, stride = self.result.shape[-1], 1
-        for step in reversed(self.view.steps):
-            if order := step.params.get("permutation"):
-                at = _axis_with(step.args[0].shape, size, stride)
-                stride = math.prod(step.shape[order.index(at) + 1 :])
-        return _axis_with(shape, size, stride)
+        return self.view.axis_from_source(-1, shape)
 
-
-def _axis_with(shape: tuple[int, ...], size: int, stride: int) -> int:
-    axes = [a for a, n in enumerate(shape) if n == size and math.prod(shape[a + 1 :]) == stride]
-    require(axes, "a reshape mixes the channels with another axis")
-    return axes[-1]
+    def batch_axis(self, shape: tuple[int, ...]) -> int | None:
+        """Likewise for its batch, if that is one axis, and stays one."""
+        with contextlib.suppress(NoMatch):
+            require(self.call.batch_ndim == 1)
+            return self.view.axis_from_source(0, shape)
+        return None

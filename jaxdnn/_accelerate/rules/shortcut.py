@@ -13,17 +13,22 @@ from jaxdnn._core.call import Call
 from jaxdnn._fusion.chain import Chain
 
 
+def has_later_readers(value: Node, first: Node, result: Node, graph: Graph) -> bool:
+    """Whether the call that gives `result` can hand `value` on to any that come after `first`."""
+    later = any(reader and first < reader for reader in graph.readers[value])
+    return later and varying_axes(value) == varying_axes(result)
+
+
 def shared_input(conv: Producer, root: Node) -> View | None:
     """The way to the convolution's input from a value that has later readers."""
     x, readers = conv.operands["x"], conv.graph.readers
     view = View(x, conv.graph, through=len(readers[x]) == 1)
     first = view.steps[-1] if view.steps else conv.node
-    later = any(reader and first < reader for reader in readers[view.source])
-    return view if later and varying_axes(view.source) == varying_axes(root) else None
+    return view if has_later_readers(view.source, first, root, conv.graph) else None
 
 
 def handing_on(call: Call) -> Call:
-    spec = replace(call.spec, prologue=Chain.emit("shortcut"))
+    spec = replace(call.spec, prologue=Chain.emit("shortcut") + call.spec.prologue)
     return replace(call, spec=spec, results=(*call.results, "shortcut"))
 
 

@@ -94,7 +94,10 @@ def definition(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
         cpu=lambda f: _product(result, spec, True, jax.tree.map(widen, f)),
         default=lambda f: widen(_product(result, spec, False, f)),
     )
-    return early | evaluate(spec.epilogue.whole.emitting(result), z, a, dtype)[1]
+    return (
+        early
+        | evaluate(spec.epilogue.whole.emitting(result), z, a, dtype, spatial=len(spec.axes))[1]
+    )
 
 
 def outline(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
@@ -102,4 +105,4 @@ def outline(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
     shape = spec.shape(result, source.shape[: -1 - len(spec.axes)])
     early = outline_of(spec.prologue.whole, source)
     like = jnp.zeros_like(source, source.dtype, shape)
-    return early | outline_of(spec.epilogue.whole.emitting(result), like)
+    return early | outline_of(spec.epilogue.whole.emitting(result), like, len(spec.axes))

@@ -4,7 +4,7 @@ Its tangent has three parts, each of which transposes into a call of the backwar
 
 - `op(prologue'(tangent of source), w)`, into the data gradient, with the prologue's adjoint as its
   epilogue;
-- `op(prologue(source), tangent of w)`, into the weight gradient;
+- `op(prologue(source), tangent of w)`, into the weight gradient, with the same prologue;
 - `epilogue'` of their sum, into `epilogue_grad`, whose result both of those read.
 """
 
@@ -42,6 +42,8 @@ class FusedRules(Multilinear):
     def jvp(self, name: str, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         if _is_bare(call, args):
             return super().jvp(name, call, args, moving)
+        if name == "w":
+            return self._with_prologue_apart(call, args, moving)
         spec, dtype = call.spec, args[SOURCES[name]].dtype
         moves_by_channel = moving.keys() & spec.epilogue.whole.reads("channel")
         if moves_by_channel and has_arithmetic_by_channel(spec.epilogue):
@@ -51,6 +53,7 @@ class FusedRules(Multilinear):
             tuple(n for n in spec.epilogue.operands if n in moving),
             tuple(n for n in spec.epilogue.whole.results if n in call.results),
             spec.stays_channels_first,
+            len(spec.axes),
         )
         outs, saved = self._forward(name, call, args, ending)
         args, moving = (Arrays(a, w=a.w.astype(dtype)) if "w" in a else a for a in (args, moving))
@@ -60,8 +63,7 @@ class FusedRules(Multilinear):
             douts = self._through_source(name, call, args, moving)
             terms.append(douts[name])
         if "w" in moving:
-            known = {SOURCES[name]: self._prologue(name, call, args), "w": moving.w}
-            terms.append(self.produce(replace(call, spec=spec.bare), name, known)[name])
+            terms.append(self._through_weight(name, call, args, moving.w))
         douts[name] = reduce(lax.add, terms) if terms else jnp.zeros_like(outs[name])
         if spec.epilogue:
             own = None if call.implementation == "cudnn" else call.implementation
@@ -90,6 +92,19 @@ class FusedRules(Multilinear):
             name, replace(call, spec=replace(call.spec, epilogue=hoisted)), Arrays(operands), new
         )
 
+    def _with_prologue_apart(
+        self, call: Call, args: Arrays, moving: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        """For a weight gradient, which only a second derivative differentiates."""
+
+        def apart(moved: dict[str, Any]) -> dict[str, Any]:
+            known = Arrays(args | moved)
+            known["x"] = self._prologue("w", call, known)
+            return dict(self.produce(replace(call, spec=call.spec.bare), "w", known))
+
+        _, douts = jax.jvp(apart, [{n: args[n] for n in moving}], [dict(moving)])
+        return self.producers["w"].bind(call, args), Arrays(douts)
+
     def _forward(
         self, name: str, call: Call, args: Arrays, ending: EpilogueSpec
     ) -> tuple[Arrays, Arrays]:
@@ -110,9 +125,16 @@ class FusedRules(Multilinear):
         if chain.whole.value is Z:
             return source
         operands = dict(x=source, **{n: args[n] for n in chain.operands})
-        return _PROLOGUE.bind(
-            call, operands, spec=EpilogueSpec(chain), implementation=None, results=("y",)
-        ).y
+        spec = EpilogueSpec(chain, spatial=len(call.spec.axes))
+        return _PROLOGUE.bind(call, operands, spec=spec, implementation=None, results=("y",)).y
+
+    def _through_weight(self, name: str, call: Call, args: Arrays, direction: Any) -> Any:
+        prologue, source = call.spec.prologue.only(()), args[SOURCES[name]]
+        if name == "x":  # A weight gradient takes a prologue only on x.
+            prologue, source = Chain(), self._prologue(name, call, args)
+        operands = {SOURCES[name]: source, "w": direction} | {n: args[n] for n in prologue.operands}
+        spec = replace(call.spec.bare, prologue=prologue)
+        return self.producers[name].bind(call, operands, spec=spec, results=(name,))[name]
 
     def _through_source(self, name: str, call: Call, args: Arrays, moving: Arrays) -> Arrays:
         source, prologue = SOURCES[name], call.spec.prologue.only(call.results)
@@ -134,8 +156,14 @@ class FusedRules(Multilinear):
             return super().transpose(name, cts, *args, call=call)
         unknown = tuple(n for n, a in given.items() if ad.is_undefined_primal(a))
         seeds = {n: ct for n, ct in zip(call.results, cts) if not isinstance(ct, ad.Zero)}
+        is_product = not spec.epilogue and call.results == ("y",)
+        if is_product and unknown == ("w",) and given.w.aval.dtype == given.x.dtype:
+            known = {n: a for n, a in given.items() if n != "w"}
+            known["y"] = ad.instantiate_zeros(cts[0])
+            return cotangents(given, self.producers["w"].bind(call, known, results=("w",)))
         step = adjoint.adjoint(spec.prologue, unknown, tuple(seeds))
-        if spec.epilogue or "w" in unknown or not adjoint.is_linear(step, unknown):
+        is_of_source = name != "w" and "w" not in unknown and adjoint.is_linear(step, unknown)
+        if spec.epilogue or not is_of_source:
             return self.producers[name].transpose_of_jvp(cts, *args, call=call)
 
         seed = seeds.pop(name, None)

@@ -1,5 +1,6 @@
 """What a convolution kernel states about itself, and how that makes it a candidate."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,10 +9,11 @@ from jax import Array
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.candidate import Candidate
+from jaxdnn._core.errors import Unsupported
+from jaxdnn._core.settings import Preview
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.evaluation import evaluate
-from jaxdnn._fusion.expression import Z
 from jaxdnn._fusion.peeling import Refusal, has_arithmetic_by_channel, peel
 from jaxdnn._ops.arguments import widen
 from jaxdnn._ops.conv.spec import SOURCES, ConvSpec, Problem
@@ -23,9 +25,15 @@ Solve = Callable[[Problem, Arrays], Mapping[str, Array]]
 
 
 def _in_xla(site: Site, step: Step, z: Array, a: Arrays) -> tuple[Array, dict[str, Array]]:
-    value, results = evaluate(step, z, a)
+    value, results = evaluate(step, z, a, spatial=z.ndim - 2)
     sums = {name: site.shards.sum(results[name]) for name, _ in step.sums}
-    return z if step.value is Z else value.astype(z.dtype), results | sums
+    return value.astype(z.dtype) if step.changes_its_tensor else z, results | sums
+
+
+def _copying_in_xla(site: Site, step: Step, size: int) -> float:
+    """The microseconds of a pass over tensors of `size` bytes."""
+    writes = step.changes_its_tensor or bool(step.emits)
+    return site.device.copying((1 + len(step.reads("tensor")) + writes) * size)
 
 
 def solve_peeled(
@@ -34,7 +42,7 @@ def solve_peeled(
     """Gives `solve` what it takes of the epilogue, and leaves the rest to XLA."""
     peeled, result = peel(problem.spec.epilogue, refusal), problem.result
     site.notes.extend(peeled.notes)
-    needed = {*"xwy", *peeled.taken.operands}
+    needed = {*"xwy", *problem.spec.prologue.operands, *peeled.taken.operands}
     operands = Arrays((name, v) for name, v in a.items() if name in needed)
     out = dict(solve(problem.ending_with(peeled.taken), operands))
     if not peeled.rest:
@@ -43,13 +51,18 @@ def solve_peeled(
     return out | results | {result: value}
 
 
+def _unless_previewed(site: Site) -> str:
+    return "" if site.previews(Preview.CONV_FUSION) else "its code for that has not run on a GPU"
+
+
 @dataclass(frozen=True)
 class ConvKernel:
-    """Each function gets the problem with just as much of its epilogue as the kernel takes.
+    """Each function gets the problem with just as much of its chains as the kernel takes.
 
     `estimate` returns microseconds. For a problem of another kind it returns `None`, and for one
     that it refuses it raises `Unsupported` with the reason. `refusal` says why the kernel cannot
-    take an epilogue. `run` returns the pass's result and those of that epilogue.
+    take an epilogue, and `prologue_refusal` a prologue. `run` returns the pass's result and those
+    of that epilogue.
     """
 
     name: str
@@ -60,6 +73,7 @@ class ConvKernel:
     platform: str = "cuda"
     # Whether it reads w as it is stored, so that a layer needs no launch besides this one.
     is_self_contained: bool = False
+    prologue_refusal: Callable[[Problem], str] = lambda problem: "it takes no prologue"
 
     def candidate(self, result: str) -> Candidate:
         run, estimate = partial(self._run, result), partial(self._estimate, result)
@@ -67,18 +81,43 @@ class ConvKernel:
 
     @staticmethod
     def _problem(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Problem:
-        epilogue = spec.epilogue.only(site.call.results)
-        return Problem.of(result, replace(spec.bare, epilogue=epilogue), a)
+        """What a prologue emits is left to XLA. So far that is only its own input."""
+        chains = dict(
+            prologue=spec.prologue.only(()), epilogue=spec.epilogue.only(site.call.results)
+        )
+        return Problem.of(result, replace(spec, **chains), a)
+
+    def _refusal(self, site: Site, problem: Problem, epilogue: Chain) -> str:
+        is_new = epilogue.whole.all_sums or epilogue.whole.is_by_sample
+        return self.refusal(problem, epilogue) or (_unless_previewed(site) if is_new else "")
 
     def _estimate(self, result: str, site: Site, spec: ConvSpec, types: Arrays) -> float | None:
-        problem = self._problem(result, site, spec, types)
-        taken, rest, _ = peel(problem.spec.epilogue, partial(self.refusal, problem))
+        return self._placing_prologue(site, self._problem(result, site, spec, types))[0]
+
+    def _placing_prologue(self, site: Site, problem: Problem) -> tuple[float | None, str]:
+        """The time, and the reason if XLA is to run the prologue."""
+        prologue = problem.spec.prologue
+        apart = self._microseconds(site, problem.starting_with(Chain()))
+        if not prologue:
+            return apart, ""
+        if apart is not None and self.platform != "cpu":
+            size = problem.bytes_of(SOURCES[problem.result])
+            apart += _copying_in_xla(site, prologue.whole, size) + LAUNCH_MICROSECONDS
+        if reason := self.prologue_refusal(problem) or _unless_previewed(site):
+            return apart, reason
+        with contextlib.suppress(Unsupported):  # It may have no room for the prologue.
+            inside = self._microseconds(site, problem)
+            if inside is not None and (apart is None or inside < apart):
+                return inside, ""
+        return apart, "writing its result once is cheaper"
+
+    def _microseconds(self, site: Site, problem: Problem) -> float | None:
+        taken, rest, _ = peel(problem.spec.epilogue, partial(self._refusal, site, problem))
         microseconds = self.estimate(site, problem.ending_with(taken))
         if microseconds is None or self.platform == "cpu":
             return microseconds
         if rest:
-            passes = 2 + len(rest.whole.reads("tensor"))
-            microseconds += site.device.copying(passes * problem.bytes_of(result))
+            microseconds += _copying_in_xla(site, rest.whole, problem.bytes_of(problem.result))
         if has_arithmetic_by_channel(taken) and not self.is_self_contained:
             microseconds += 2 * LAUNCH_MICROSECONDS  # For the weight's cast, and for that.
         return microseconds
@@ -86,12 +125,15 @@ class ConvKernel:
     def _run(self, result: str, site: Site, spec: ConvSpec, a: Arrays) -> dict[str, Array]:
         problem, source = self._problem(result, site, spec, a), SOURCES[result]
         prologue = spec.prologue.only(site.call.results).whole
-        value, early = _in_xla(site, prologue, a[source], a)  # No kernel takes a prologue.
-        a = Arrays(a | {source: value})
+        value, early = _in_xla(site, prologue, a[source], a)
+        a = Arrays(a)
+        if problem.spec.prologue and (reason := self._placing_prologue(site, problem)[1]):
+            site.notes.append(f"XLA runs the prologue, since {reason}")
+            problem, a[source] = problem.starting_with(Chain()), value
         if "w" in a and not self.is_self_contained:
             a["w"] = a.w.astype(problem.dtype)
         out = solve_peeled(
-            site, problem, a, partial(self.refusal, problem), partial(self.run, site)
+            site, problem, a, partial(self._refusal, site, problem), partial(self.run, site)
         )
         if result == "w" and site.shards.names:
             out["w"] = site.shards.sum(widen(out["w"])).astype(problem.dtype)

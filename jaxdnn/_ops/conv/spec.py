@@ -2,7 +2,7 @@
 
 x is `(*batch, *size, inputs)`, w is `(*window, inputs / groups, outputs)`, and y is
 `(*batch, *out, outputs)`. Each of the three passes computes one of them from the other two. Those
-that compute y and x are `epilogue(pass(prologue(source), w))`.
+that compute y and x are `epilogue(pass(prologue(source), w))`, and w is `pass(prologue(x), y)`.
 """
 
 import math
@@ -97,6 +97,9 @@ class Problem(NamedTuple):
     def of(result: str, spec: ConvSpec, a: Arrays) -> "Problem":
         source = a[SOURCES[result]]
         return Problem(result, spec, source.shape[0], source.dtype)
+
+    def starting_with(self, prologue: Chain) -> "Problem":
+        return self._replace(spec=replace(self.spec, prologue=prologue))
 
     def ending_with(self, epilogue: Chain) -> "Problem":
         return self._replace(spec=replace(self.spec, epilogue=epilogue))

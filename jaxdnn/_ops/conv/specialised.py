@@ -10,7 +10,7 @@ from jax import Array
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import bit_mask
-from jaxdnn._fusion.chain import Chain
+from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.expression import Z
 from jaxdnn._fusion.peeling import merged
 from jaxdnn._fusion.program import Program, program_of
@@ -36,11 +36,28 @@ def program(epilogue: Chain, result: str) -> Program:
     return program_of(replace(merged(epilogue).whole.emitting(result), value=Z))
 
 
-def refusal(epilogue: Chain, tensors: int = 2, results: int = 2, by_channel: int = 4) -> str:
+def prologue(chain: Chain) -> Program | None:
+    return program_of(merged(chain).whole) if chain else None
+
+
+def prologue_parameter(fused: Program | None) -> Value:
+    return (fused or program_of(Step())).parameter("Prologue")
+
+
+def refusal(
+    epilogue: Chain,
+    tensors: int = 2,
+    results: int = 2,
+    by_channel: int = 4,
+    sums: int = 0,
+    by_sample: bool = False,
+) -> str:
     """For a kernel that has registers and shared memory for so many of each."""
     found = program(epilogue, "y")
-    if found.sums:
-        return "it sums nothing by channel"
+    if len(found.sums) > sums:
+        return f"it emits at most {sums} sums" if sums else "it sums nothing by channel"
+    if found.is_by_sample and not by_sample:
+        return "it takes no values by sample"
     if len(found.tensors) > tensors or len(found.results) > results:
         return f"it reads at most {tensors} more tensors, and writes at most {results}"
     return f"it holds at most {by_channel} values by channel" * (len(found.prepared) > by_channel)

@@ -19,7 +19,11 @@ from jaxdnn._ops.arguments import wide_type, widen
 
 @dataclass(frozen=True)
 class NormSpec:
-    """Parameters and statistics have the shape of `axes`, after the batch in group norm."""
+    """Parameters and statistics have the shape of `axes`, after the batch in group norm.
+
+    The operands `known_mean` and `known_var` promise what measuring x would give. They only spare a
+    kernel that work, and no gradient flows into them.
+    """
 
     axes: tuple[int, ...]  # Of the features, counted from the end.
     eps: float

@@ -56,8 +56,10 @@ def forward(kind: type[Kernels], site: Site, spec: NormSpec, a: Arrays) -> Mappi
     kernels = kind(site, spec, a)
     view, results = kernels.view, {}
     stats = dict(mean=view.small(a.mean), var=view.small(a.var)) if spec.frozen else {}
+    if "known_mean" in a:
+        stats = dict(mean=view.small(a.known_mean), var=view.small(a.known_var))
     writes = site.wants("y") or site.wants("mask")
-    if not spec.frozen and (kernels.spans or not writes):
+    if not stats and (kernels.spans or not writes):
         stats = kernels.normalise({}, None)
         if kernels.spans:
             stats["mean"], stats["var"] = merge_moments(

@@ -63,4 +63,6 @@ def _op(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> tupl
 
 TRAINING, TRAINING_BACKWARD = _op("batch_norm", "", independent=False, with_cudnn=True)
 FROZEN, _ = _op("batch_norm", "", independent=True, with_cudnn=True)
-GROUP, _ = _op("group_norm", "scale bias mean var", independent=True, with_cudnn=False)
+GROUP, _ = _op(
+    "group_norm", "scale bias mean var known_mean known_var", independent=True, with_cudnn=False
+)

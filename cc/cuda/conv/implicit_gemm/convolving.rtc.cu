@@ -9,6 +9,7 @@
 // A strided data gradient has a phase for each remainder of a position by the stride. Each phase
 // has just the taps that reach it, so no zeros are multiplied.
 
+#include "cuda/conv/implicit_gemm/prologue.cuh"
 #include "cuda/conv/implicit_gemm/results.cuh"
 // The variant's macros must come first.
 #include "cuda/arch/wgmma_registers.cuh"
@@ -62,15 +63,17 @@ __device__ __forceinline__ int NextPatch(int place) {
 
 __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp) {
   Ring ring(0, kStages);
+  PrologueRunner<Source, Prologue, kStages> prologue(p.source, p.prologue, kPixelTable, part.group);
+  const int first_tile = OwnSample() * p.tiles, first_slab = kBySample ? 0 : blockIdx.z * p.slabs;
   int patch = kFirstChunk;
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
-    const Point corner = p.source.Corner(tile);
+    const Point corner = p.source.Corner(first_tile + tile);
 #pragma unroll 1
     for (int phase = 0; phase < kPhases; ++phase) {
       ForEachStep(p, phase, [&](Step step) {
         Filling filling = {ring.Reserve(), warp};
-        const int channel = (blockIdx.z * p.slabs + step.slab) * Source::kChannels;
+        const int channel = (first_slab + step.slab) * Source::kChannels;
         if (step.StartsPatch(p)) {
           patch = NextPatch(patch);
           p.source.Load(filling, patch, kPixelTable, corner, part.group, channel);
@@ -79,10 +82,13 @@ __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp
           LoadChunk(p, filling, step.Weights(filling.slot), part, channel, step.tap, step.end);
         }
         filling.End<Source::kByTma || kWeightsByTma, Source::kByTma && kWeightsByTma>();
+        const int place = step.StartsPatch(p) ? patch : Arrival::kNoPatch;
+        prologue.Follow({place, first_tile + tile, channel});
       });
       PrefetchTensors(p, threadIdx.x % kProducers, part, corner, phase);
     }
   }
+  prologue.CatchUp();
 }
 
 // Where a warp's factors lie.
@@ -164,7 +170,8 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, int warp
   Factors at = {kFirstChunk};
   at.first_tile = kWarpsAcross > 1 ? warp / kWarpsDown * kWarpTiles : 0;
   Each<kRowTiles>([&](int i) { at.rows[i] = Source::Place(top + 16 * i + threadIdx.x % 16); });
-  Ring ring(0, kStages);
+  ConsumersRing<Prologue, kStages> ring;
+  Emitted emitted;
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
 #pragma unroll 1
@@ -180,9 +187,11 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, int warp
         MultiplyChunk(sums, at, step.tap, step.end);
         Ring::Free(slot);
       });
-      Finish(p, sums, part, p.source.Corner(tile), phase, top, at.first_tile, kChannelTable);
+      const Point corner = p.source.Corner(OwnSample() * p.tiles + tile);
+      Finish(p, sums, emitted, part, corner, phase, top, at.first_tile, kChannelTable);
     }
   }
+  emitted.Store(p, part, warp, at.first_tile, OwnSample());
 }
 
 __global__ void __launch_bounds__(32 * (kWarps + kProducerWarps), kResidentBlocks)

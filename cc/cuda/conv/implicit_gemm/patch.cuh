@@ -47,7 +47,7 @@ struct Patch : Layout {
       Layout::kRun, Layout::kSegmentPixels, Layout::kVectors;
   using Rows = Panels<Layout::kPanelVectors, Layout::kRows>;
   static constexpr int kVector = kVectorOf<T>;
-  static constexpr int kTableBytes = kByTma ? 0 : kPixels * sizeof(PatchPixel);
+  static constexpr int kTableBytes = Layout::kHasTable ? kPixels * sizeof(PatchPixel) : 0;
 
   TensorMap map;
   const T* data;
@@ -100,10 +100,10 @@ struct Patch : Layout {
     }
   }
 
-  // The whole block fills the table that `Load` reads.
+  // The whole block fills the table that gathering and the prologue read.
   __device__ __forceinline__ void Tabulate(int table) const {
 #pragma unroll 1
-    for (int i = threadIdx.x; !kByTma && i < kPixels; i += blockDim.x) {
+    for (int i = threadIdx.x; Layout::kHasTable && i < kPixels; i += blockDim.x) {
       PatchPixel pixel = {};
       unsigned within = i % kSegmentPixels, segment = i / kSegmentPixels, pitch = 1, shift = 0;
       EachAxis([&](auto axis) {
@@ -170,6 +170,11 @@ struct Patch : Layout {
     return origin;
   }
 
+  static __device__ __forceinline__ bool IsInside(Origin origin, PatchPixel pixel) {
+    const uint32_t guards = (origin.above + pixel.fields) & (origin.below - pixel.fields);
+    return (~guards & Layout::kGuards) == 0;
+  }
+
   // A thread copies the same piece of each of its pixels.
   __device__ __forceinline__ void Gather(unsigned lane, int place, int table, Origin origin,
                                          int first_group, int first_channel) const {
@@ -192,8 +197,7 @@ struct Patch : Layout {
       CopyPieces<T, kPiece, kAtOnce>([&](int i) {
         const int own = lane + i * kLanes;
         const PatchPixel pixel = pixels[Min(own, kPixels - 1)];
-        const uint32_t guards = (origin.above + pixel.fields) & (origin.below - pixel.fields);
-        return Piece<T>{own < kPixels, (~guards & Layout::kGuards) == 0,
+        return Piece<T>{own < kPixels, IsInside(origin, pixel),
                         Rows::Swizzled(place + own * Rows::kRowBytes),
                         first + uint64_t{origin.index + pixel.index} * pitch};
       });

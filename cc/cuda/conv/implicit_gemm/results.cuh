@@ -2,12 +2,12 @@
 
 #pragma once
 
-#include "cuda/conv/implicit_gemm/chunk.cuh"
+#include "cuda/conv/implicit_gemm/emitted_sums.cuh"
 #include "cuda/conv/implicit_gemm/quad.cuh"
 
 namespace jaxdnn::cuda {
 
-static_assert(Epilogue::kSums == 0 && !Epilogue::kReadsMask && !Epilogue::kWritesMask);
+static_assert(!Epilogue::kReadsMask && !Epilogue::kWritesMask);
 
 // The block's columns are its groups side by side, in tiles. A warp has kRowTiles times 16 rows,
 // and kColumnTiles tiles of each of kWarpGroups groups.
@@ -20,13 +20,18 @@ static_assert(kWarpsAcross * kWarpTiles * kTileColumns == kBlockColumns);
 static_assert(kRounds * kItems == 2 * kRowTiles * kWarpTiles);
 
 using Sums = float[kRowTiles][kWarpTiles][4];
+using Emitted = EmittedSums<Epilogue::kSums, kWarpTiles, kRounds>;
+
+// With kBySample, a block keeps to one sample, and p.tiles counts the tiles of one.
+__device__ __forceinline__ int OwnSample() { return kBySample ? blockIdx.z : 0; }
 
 // The whole block writes down what the epilogue needs for each of its columns.
 __device__ __forceinline__ void TabulateChannels(const Parameters& p, Part part, int table) {
   for (int i = threadIdx.x; Epilogue::kPrepared && i < kBlockColumns; i += blockDim.x) {
     const int group = Min(part.group + i / kColumns, p.source.groups - 1);
     const int column = Min(part.column + i % kColumns, p.channels - 1);
-    const auto channels = p.epilogue.LoadChannels<1>(group * p.channels + column);
+    const auto channels = p.epilogue.LoadChannels<1>(
+        group * p.channels + column, int64_t{OwnSample()} * (p.source.groups * p.channels));
     Each<Epilogue::kPrepared>([&](int k) {
       reinterpret_cast<float*>(SharedMemory() + table)[k * kBlockColumns + i] =
           channels.values[0][k];
@@ -68,8 +73,9 @@ __device__ __forceinline__ void PrefetchTensors(const Parameters& p, unsigned th
 }
 
 // `table` is where the lane's first column lies in that of TabulateChannels.
-__device__ __forceinline__ void FinishRound(const Parameters& p, const Sums& sums, int round,
+__device__ __forceinline__ void FinishRound(const Parameters& p, const Sums& sums, Emitted& emitted, int turn,
                                             const Results::Vector* fetched, int table, Span to) {
+  const int round = Emitted::Round(turn);
   float values[Results::kVector];
   Epilogue::Channels<Results::kVector> channels;
   Each<kItems>([&](int i) {
@@ -86,10 +92,11 @@ __device__ __forceinline__ void FinishRound(const Parameters& p, const Sums& sum
   const auto outputs = Epilogue::Apply(values, inputs, channels);
   Each<Epilogue::kResults>(
       [&](int k) { Results::Write(p.epilogue.results[k], to, outputs.results[k]); });
+  emitted.Add(turn, outputs.terms, to.count > 0);
 }
 
 // For a warp whose sums start at the row `top` and the tile `first_tile`.
-__device__ __forceinline__ void Finish(const Parameters& p, const Sums& sums, Part part,
+__device__ __forceinline__ void Finish(const Parameters& p, const Sums& sums, Emitted& emitted, Part part,
                                        const Point& corner, int phase, int top, int first_tile,
                                        int table) {
   // The epilogue's tensors are fetched for several rounds, before the first is needed.
@@ -101,15 +108,15 @@ __device__ __forceinline__ void Finish(const Parameters& p, const Sums& sums, Pa
     Results::Vector fetched[kAtOnce][Room(Epilogue::kTensors)];
     Each<kAtOnce>([&](int i) {
       if (batch * kAtOnce + i >= kRounds) return;
-      const unsigned own = kItems * (batch * kAtOnce + i) + Results::OwnItem();
+      const unsigned own = kItems * Emitted::Round(batch * kAtOnce + i) + Results::OwnItem();
       const int row = top + own / kWarpTiles * 8 + lane / 4, tile = first_tile + own % kWarpTiles;
       to[i] = Locate(p, part, corner, phase, row, tile * kTileColumns + Results::OwnColumn());
       Each<Epilogue::kTensors>(
           [&](int k) { fetched[i][k] = Results::Fetch(p.epilogue.tensors[k], to[i]); });
     });
     Each<kAtOnce>([&](int i) {
-      const int round = batch * kAtOnce + i;
-      if (round < kRounds) FinishRound(p, sums, round, fetched[i], table, to[i]);
+      const int turn = batch * kAtOnce + i;
+      if (turn < kRounds) FinishRound(p, sums, emitted, turn, fetched[i], table, to[i]);
     });
   });
 }

@@ -9,6 +9,7 @@
 // The variant's macros must come first.
 #include "cuda/arch/wgmma_registers.cuh"
 #include "cuda/conv/implicit_gemm/by_position.cuh"
+#include "cuda/conv/implicit_gemm/prologue.cuh"
 #include "cuda/conv/implicit_gemm/quad.cuh"
 
 namespace jaxdnn::cuda {
@@ -52,6 +53,7 @@ __device__ __forceinline__ int StageAt(int slot) { return kHeaderBytes + slot * 
 
 __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp) {
   Ring ring(0, kStages);
+  PrologueRunner<X, Prologue, kStages> prologue(p.x, p.prologue, kXTable, part.group);
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     const Point corner = p.x.Corner(tile);
@@ -60,7 +62,9 @@ __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp
     p.dy.Load(filling, StageAt(filling.slot) + X::kBytes, kDyTable, corner, part.group,
               part.output);
     filling.End<X::kByTma || Dy::kByTma, X::kByTma && Dy::kByTma>();
+    prologue.Follow({StageAt(filling.slot), tile, part.input});
   }
+  prologue.CatchUp();
 }
 
 // Makes kSteps products of each tile, with the positions from `first` on.
@@ -174,7 +178,7 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned
   });
 
   Sums sums = {};
-  Ring ring(0, kStages);
+  ConsumersRing<Prologue, kStages> ring;
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     const int slot = ring.Take();

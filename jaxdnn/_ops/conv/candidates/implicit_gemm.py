@@ -12,8 +12,10 @@ from jaxdnn._core.device import Device
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain
+from jaxdnn._fusion.program import Program
 from jaxdnn._nvrtc.parameters import WORKSPACE
 from jaxdnn._ops import window
+from jaxdnn._ops.arguments import like
 from jaxdnn._ops.conv import specialised
 from jaxdnn._ops.conv.implicit_gemm import convolving, cost, weight_gradient
 from jaxdnn._ops.conv.implicit_gemm.patch import Source
@@ -24,6 +26,8 @@ from jaxdnn._ops.conv.spec import SOURCES, Problem
 
 _MOST_TAPS = 2**12  # Its tables must fit in constant memory.
 _LONGEST_RAGGED_ROW = 64
+_MOST_SUMS = 4  # They take the consumers' registers,
+_MOST_IN_PROLOGUE = 4  # and a prologue's values by channel the producers'.
 _TARGETS = specialised.targets("implicit_gemm")
 
 Plan = convolving.Plan | weight_gradient.Plan
@@ -71,7 +75,9 @@ def _margin(device: Device, problem: Problem) -> float:
 def _estimate(site: Site, problem: Problem) -> float | None:
     spec = problem.spec
     has_type = problem.dtype.itemsize == 2 or problem.in_tf32
-    is_plain_gemm = spec.is_pointwise and problem.fills_vectors  # Other kernels reach its floor.
+    # Other kernels reach the floor of a plain GEMM.
+    is_plain_gemm = spec.is_pointwise and problem.fills_vectors
+    is_plain_gemm &= not (spec.prologue or spec.epilogue.whole.all_sums)
     if not (has_type and spec.axes) or spec.is_depthwise or (is_plain_gemm and not site.asked):
         return None
     _check_sizes(problem)
@@ -85,12 +91,26 @@ def _estimate(site: Site, problem: Problem) -> float | None:
 
 def _refusal(problem: Problem, epilogue: Chain) -> str:
     fused = specialised.program(epilogue, "y")
-    has_mask = fused.reads_mask or fused.writes_mask
-    return (
-        "it takes no bit mask"
-        if has_mask
-        else specialised.refusal(epilogue, by_channel=convolving.MOST_BY_CHANNEL)
+    if fused.reads_mask or fused.writes_mask:
+        return "it takes no bit mask"
+    if fused.sums and problem.dtype.itemsize > 2:
+        return "it emits sums only in half precision"
+    return specialised.refusal(
+        epilogue, by_channel=convolving.MOST_BY_CHANNEL, sums=_MOST_SUMS, by_sample=True
     )
+
+
+def _prologue_refusal(problem: Problem) -> str:
+    source = Source.of(problem, SOURCES[problem.result])
+    fused = specialised.prologue(problem.spec.prologue)
+    assert fused
+    if source.itemsize > 2:
+        return "TMA would round float32 to TF32 before it"
+    if source.piece < source.vector:
+        return "a group's channels do not fill vectors of 16 bytes"
+    if fused.streams or len(fused.prepared) > _MOST_IN_PROLOGUE:
+        return f"it reads no other tensor, and at most {_MOST_IN_PROLOGUE} values by channel"
+    return ""
 
 
 def _transposes(problem: Problem) -> bool:
@@ -102,7 +122,22 @@ def _factors(problem: Problem, a: Arrays) -> dict[str, Array]:
     source, w = SOURCES[problem.result], a.w
     if _transposes(problem):
         w = w.reshape(*w.shape[:-1], problem.spec.groups, -1).swapaxes(-1, -3)
-    return {source: a[source], "w": w}
+    return {name: a[name] for name in (source, *problem.spec.prologue.operands)} | dict(w=w)
+
+
+def _emitting_sums(
+    site: Site, problem: Problem, plan: convolving.Plan, fused: Program, a: Arrays
+) -> dict[str, Array]:
+    result, grid, target = specialised.result_of(problem), plan.grid, _TARGETS[problem.result]
+    sums = like((len(fused.sums), grid.samples, result.shape[-1]), "float32")
+    results = dict(sums=sums) | dict.fromkeys(fused.results, result)
+    launch, operands = plan.launch(fused), _factors(problem, a) | fused.operands(a)
+    if grid.shares == 1:
+        out = target(site, [launch], operands, results)
+    else:
+        specialised.room_for_partials(site, sums, least=grid.shares)
+        out = specialised.run_split_k(site, target, launch, grid.shares, operands, results)
+    return fused.collect(out | fused.totals(dict(zip(fused.sums, out["sums"])), site.shards.sum))
 
 
 def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
@@ -117,6 +152,8 @@ def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
         )
     if plan.grid.splits == 1:
         fused = specialised.program(problem.spec.epilogue, result)
+        if fused.sums:
+            return _emitting_sums(site, problem, plan, fused, a)
         launch, factors = plan.launch(fused), _factors(problem, a)
         return specialised.run_with_epilogue(site, target, launch, fused, factors, a, like)
 
@@ -138,4 +175,6 @@ def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     return solver.rewritten(problem, a, steps=())
 
 
-CANDIDATE = ConvKernel("the implicit GEMM", _estimate, _refusal, _run).candidate
+CANDIDATE = ConvKernel(
+    "the implicit GEMM", _estimate, _refusal, _run, prologue_refusal=_prologue_refusal
+).candidate

@@ -1,6 +1,7 @@
 """How blocks and their warps share out the groups and the columns of a product."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 from jaxdnn._ops.arguments import ceil_div, part_size
@@ -28,6 +29,11 @@ class Columns(NamedTuple):
     @property
     def warp_groups(self) -> int:
         return max(self.groups // self.warps, 1)
+
+    @property
+    def period(self) -> int:
+        """The epilogue takes four tiles in a round, and after so many has the same ones again."""
+        return self.of_warp // math.gcd(self.of_warp, 4)
 
     def constants(self, row_tiles: int, registers: int) -> dict[str, int]:
         return dict(

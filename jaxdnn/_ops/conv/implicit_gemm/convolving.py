@@ -8,8 +8,9 @@ from typing import NamedTuple
 from jaxdnn._core.device import Device
 from jaxdnn._fusion.program import Program
 from jaxdnn._nvrtc.launch import Launch
-from jaxdnn._nvrtc.parameters import divisor, integers, pointer
+from jaxdnn._nvrtc.parameters import WORKSPACE, divisor, integers, pointer
 from jaxdnn._ops.arguments import ceil_div, part_size
+from jaxdnn._ops.conv import specialised
 from jaxdnn._ops.conv.implicit_gemm import pipeline, reach
 from jaxdnn._ops.conv.implicit_gemm.chunk import Weights
 from jaxdnn._ops.conv.implicit_gemm.columns import TILE_COLUMNS, Columns, column_splits
@@ -37,6 +38,7 @@ class Product(NamedTuple):
     columns: Columns
     row_tiles: int  # Of 16 rows, for each warp.
     warps: int
+    epilogue: Program
 
 
 class Plan(NamedTuple):
@@ -60,7 +62,7 @@ class Plan(NamedTuple):
 
     @property
     def _stores(self) -> Stores:
-        _, patch, _, columns, row_tiles, _ = self.product
+        _, patch, _, columns, row_tiles, *_ = self.product
         result, phases = self._result, len(patch.taps_of_phases)
         rows, stride = phases * math.prod(patch.tile), len(patch.reaches[-1].phases)
         size = columns.groups * min(TILE_COLUMNS * columns.tiles, result.channels) * result.itemsize
@@ -97,7 +99,7 @@ class Plan(NamedTuple):
 
     @property
     def _taps_at_once(self) -> int:
-        _, patch, _, columns, row_tiles, _ = self.product
+        _, patch, _, columns, row_tiles, *_ = self.product
         vectors, longest = patch.depth.vectors, max(self._chunk_lengths)
         most = max(2 * _MOST_UNROLLED // (vectors * row_tiles * columns.warp_groups), 1)
         if longest <= most:
@@ -107,14 +109,19 @@ class Plan(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        _, patch, weights, columns, _, _ = self.product
+        _, patch, weights, columns, _, warps, epilogue = self.product
         ring = self._patch_slots * patch.bytes + self._chunk_slots * weights.bytes(self.chunk_taps)
         by_channel = 4 * MOST_BY_CHANNEL * columns.groups * columns.tiles * TILE_COLUMNS
-        return HEADER_BYTES + ring + patch.table_bytes + by_channel
+        adding_sums = 4 * 32 * warps * columns.period * len(epilogue.sums)
+        return HEADER_BYTES + max(ring + patch.table_bytes + by_channel, adding_sums)
+
+    @property
+    def _tiles(self) -> int:
+        return self.product.patch.tiles // self.grid.samples
 
     @property
     def schedule(self) -> Schedule:
-        problem, patch, weights, columns, row_tiles, _ = self.product
+        problem, patch, weights, columns, row_tiles, _, epilogue = self.product
         taps, chunks, slabs = patch.taps_of_phases, sum(self._chunks), self._slabs
         of_weights = Copies().plus(weights.copies(sum(taps)), slabs)
         first, each = (of_weights, Copies()) if self.keeps_weights else (Copies(), of_weights)
@@ -128,16 +135,18 @@ class Plan(NamedTuple):
             stores=self._stores,
         )
         schedule = Schedule(
-            self.block, self.grid, columns, row_tiles, self.stages, patch.tiles, work, first
+            self.block, self.grid, columns, row_tiles, self.stages, self._tiles, work, first
         )
         if self.grid.splits == 1:
-            return schedule
+            return schedule._replace(more_launches=bool(epilogue.sums) and self.grid.shares > 1)
         partial_bytes = 4 * self.grid.splits * math.prod(problem.shape(problem.result))
         launches = 1 + bool(problem.spec.epilogue)  # XLA is left to run the epilogue.
         return schedule._replace(partial_bytes=partial_bytes, more_launches=launches)
 
     def launch(self, fused: Program) -> Launch:
-        problem, patch, weights, columns, row_tiles, warps = self.product
+        """With one share it writes `sums`, and otherwise a part of each to the workspace."""
+        problem, patch, weights, columns, row_tiles, warps, _ = self.product
+        sums = WORKSPACE if self.grid.shares > 1 else "sums"
         result, axes = self._result, in_3d(problem.spec.axes)
         phases = patch.phases([1, *(axis.window for axis in axes)])
         weight_taps, places = zip(*itertools.chain(*phases))
@@ -158,6 +167,7 @@ class Plan(NamedTuple):
                 kChunkSlots=self._chunk_slots,
                 kSharedBytes=self.shared_bytes,
                 kSplitsDepth=self.grid.splits > 1,
+                kBySample=self.grid.samples > 1,
                 kResultPiece=result.piece,
                 kPhases=len(phases),
                 kPhasesAlong=[len(along.phases) for along in patch.reaches],
@@ -173,12 +183,14 @@ class Plan(NamedTuple):
                     [problem.batch, *(a.out if result.name == "y" else a.size for a in axes)]
                 ),
                 channels=result.channels,
-                tiles=patch.tiles,
+                tiles=self._tiles,
                 slabs=self._slabs,
                 column_tiles=divisor(columns.parts),
                 epilogue=fused.parameter("Epilogue", "Result"),
+                prologue=specialised.prologue_parameter(patch.prologue),
+                sums=pointer("A", sums if fused.sums else None),
             ),
-            blocks=self.grid,
+            blocks=self.grid.blocks,
             threads=[self.block.threads],
             shared_bytes=self.shared_bytes,
             other_types=dict(
@@ -191,11 +203,12 @@ class Plan(NamedTuple):
 def _with_largest_chunks(product: Product, block: Block, grid: Grid, room: int) -> Plan | None:
     patch, weights = product.patch, product.weights
     taps, slabs = patch.taps_of_phases, patch.slabs // grid.splits
+    fewer_than_enough = pipeline.least_stages(patch.prologue) - 1
     if sum(taps) <= weights.most_taps and slabs * weights.bytes(sum(taps)) + 2 * patch.bytes < room:
-        for stages in 4, 3, 2:
+        for stages in range(4, fewer_than_enough, -1):
             if (kept := Plan(product, block, grid, stages, sum(taps), True)).shared_bytes <= room:
                 return kept
-    for stages in 3, 2:
+    for stages in range(3, fewer_than_enough, -1):
         most = (room - 2 * patch.bytes) // (stages * weights.tap_bytes)
         while (most := min(most, max(taps), weights.most_taps)) > 0:
             streamed = Plan(product, block, grid, stages, part_size(max(taps), most), False)
@@ -207,7 +220,14 @@ def _with_largest_chunks(product: Product, block: Block, grid: Grid, room: int) 
 
 def _grids(device: Device, product: Product, block: Block, most_partials: int) -> Iterator[Grid]:
     parts, slabs = product.columns.blocks(product.problem.spec.groups), product.patch.slabs
-    yield (grid := Grid.filling(device, block, parts, product.patch.tiles))
+    grid, samples = Grid.filling(device, block, parts, product.patch.tiles), product.problem.batch
+    if product.epilogue.is_by_sample:
+        # The samples may not fill one wave of blocks evenly, and then more waves may.
+        of_wave = device.multiprocessors * block.resident / (parts * samples)
+        counts = {min(max(int(n * of_wave), 1), product.patch.tiles // samples) for n in (1, 2, 3)}
+        yield from (Grid(parts, shares, 1, samples) for shares in sorted(counts))
+    else:
+        yield grid
     spare = min(device.multiprocessors * block.resident // (parts * grid.shares), most_partials)
     if splits := max((n for n in range(2, min(spare, slabs) + 1) if slabs % n == 0), default=0):
         yield grid._replace(splits=splits)
@@ -217,6 +237,9 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
     """The workspace has room for `most_partials` copies of the result in float32."""
     of_pass, has_tma = reach.of_pass(problem), device.has_wgmma
     source, result = (Source.of(problem, n) for n in (SOURCES[problem.result], problem.result))
+    prologue = specialised.prologue(problem.spec.prologue)
+    epilogue = specialised.program(problem.spec.epilogue, problem.result)
+    by_sample = epilogue.is_by_sample or problem.spec.prologue.whole.is_by_sample
 
     def plans(shape: tuple[int, int], columns: Columns, depth: Depth) -> Iterator[Plan]:
         (warps, row_tiles), reaches = shape, depth.reaches(of_pass)
@@ -224,19 +247,23 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
             return
         if (columns.wgmma and depth.vectors % 2) or 4 * row_tiles * columns.of_warp % result.vector:
             return
-        if not pipeline.blocks(device, warps, columns, row_tiles, False):
+
+        def blocks(gathers: bool) -> list[Block]:
+            producers = pipeline.producer_registers(gathers, prologue)
+            return pipeline.blocks(device, warps, columns, row_tiles, producers, len(epilogue.sums))
+
+        if not blocks(gathers=False):
             return
-        tile = best_tile(reaches, 16 * row_tiles * warps // columns.warps)
-        patch = Patch(source, reaches, tile, depth, columns.groups, has_tma)
+        tile = best_tile(reaches, 16 * row_tiles * warps // columns.warps, by_sample)
+        patch = Patch(source, reaches, tile, depth, columns.groups, has_tma, prologue=prologue)
         weights = Weights(patch, columns, result, has_tma)
         # Only TMA rounds the weights to TF32 on their way to `wgmma`.
         if not patch.can_be_loaded or (
             columns.wgmma and source.itemsize == 4 and not weights.by_tma
         ):
             return
-        product = Product(problem, patch, weights, columns, row_tiles, warps)
-        gathers = not (patch.by_tma and weights.by_tma)
-        for block in pipeline.blocks(device, warps, columns, row_tiles, gathers):
+        product = Product(problem, patch, weights, columns, row_tiles, warps, epilogue)
+        for block in blocks(gathers=not (patch.by_tma and weights.by_tma)):
             for grid in _grids(device, product, block, most_partials):
                 if plan := _with_largest_chunks(product, block, grid, block.shared_bytes(device)):
                     yield plan

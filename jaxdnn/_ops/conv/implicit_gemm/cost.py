@@ -1,5 +1,6 @@
 """How long a plan takes. docs/internals.md says how the rates were fitted."""
 
+import math
 from typing import NamedTuple
 
 from jaxdnn._core.device import CARDS, Device, overlapping
@@ -18,6 +19,7 @@ class Copies(NamedTuple):
     words: float = 0
     elements: float = 0
     strays: float = 0  # The gathered rows that do not adjoin the one before in memory.
+    instructions: float = 0  # Those of each thread, in the prologue.
 
     def plus(self, other: "Copies", times: float = 1) -> "Copies":
         return Copies(*[own + times * more for own, more in zip(self, other)])
@@ -48,7 +50,7 @@ class Schedule(NamedTuple):
     columns: Columns
     row_tiles: int
     stages: int
-    tiles: int
+    tiles: int  # Those that the grid's shares divide.
     work: Work
     first_copies: Copies = Copies()  # Before a block's first tile.
     last_rounds: int = 0  # Of stores, after its last.
@@ -93,11 +95,13 @@ class Rates(NamedTuple):
 
 _FITTED = Rates()
 _LAUNCH_MICROSECONDS = 2  # What a kernel adds that only sums partial results.
+_CYCLES_OF_INSTRUCTION = 2  # For a warp that shares its scheduler. This one is not fitted.
 
 
 def _in_producer(copies: Copies, rates: Rates) -> float:
     gathering = rates.piece_latency * copies.pieces + rates.word_latency * copies.words
-    return gathering + rates.element_latency * copies.elements
+    computing = _CYCLES_OF_INSTRUCTION * copies.instructions
+    return gathering + rates.element_latency * copies.elements + computing
 
 
 def _of_shared_units(device: Device, s: Schedule, rates: Rates) -> float:
@@ -117,6 +121,7 @@ def _of_shared_units(device: Device, s: Schedule, rates: Rates) -> float:
         + rates.stored_stray * stores.strays
     )
     issuing = rates.issuing_piece * copies.pieces + rates.issuing_word * copies.words
+    issuing += copies.instructions
     multiplying = product * steps * s.row_tiles * columns.of_warp
     return overlapping(multiplying, accessing, issuing, rates.box_row * copies.box_rows)
 
@@ -132,7 +137,7 @@ def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITT
     """`traffic` is the bytes that must cross the memory bus. As in other candidates' estimates,
     the few microseconds that any kernel takes to start and to end are left out."""
     work, grid = s.work, s.grid
-    blocks = ceil_div(grid.parts * grid.shares * grid.splits, device.multiprocessors)
+    blocks = ceil_div(math.prod(grid), device.multiprocessors)
     together = min(blocks, s.block.resident)
     consuming = _in_consumer(s, rates)
     producing, copying = _in_producer(work.copies, rates), rates.box_row * work.copies.box_rows

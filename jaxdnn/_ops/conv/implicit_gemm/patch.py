@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from jaxdnn._fusion.program import Program
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.parameters import Value, divisor, integers, pointer, tensor_map
 from jaxdnn._ops.arguments import ceil_div, part_size, round_up
@@ -106,10 +107,12 @@ class Patch:
         groups: int,
         has_tma: bool,
         is_depth: bool = False,
+        prologue: Program | None = None,
     ) -> None:
         """If its pixels are a product's depth, they lie in their order, with zeros up to 16."""
         self.source, self.reaches, self.tile, self.depth = source, reaches, tile, depth
         self.groups = groups  # Those in the patch.
+        self.prologue = prologue
         self.axes = axes = [*map(PatchAxis.of, reaches, tile)]
         self.box = [axis.length for axis in axes]
         # TMA takes twice as long over rows that start within a sector.
@@ -127,13 +130,15 @@ class Patch:
         self.pixels = self.segments * self.segment_pixels
         if self.by_tma:
             self.segment_pixels = round_up(self.segment_pixels, 8)
-        rows = self.segments * self.segment_pixels
-        self.rows = Panels.of(round_up(rows, 16), groups * depth.vectors)
+        self.rounded_pixels = self.segments * self.segment_pixels
+        self.rows = Panels.of(round_up(self.rounded_pixels, 16), groups * depth.vectors)
         self.has_gaps = depth.run * depth.channels < depth.vectors * source.vector
         self.has_gaps &= not source.is_unaligned
         self.has_gaps |= is_depth and self.pixels < self.rows.rows
         self.bytes = self.rows.bytes
-        self.table_bytes = 0 if self.by_tma else 16 * ceil_div(self.pixels, 2)
+        # The table tells which pixels lie inside the array. TMA alone needs none.
+        self.has_table = not self.by_tma or prologue is not None
+        self.table_bytes = 16 * ceil_div(self.rounded_pixels, 2) * self.has_table
         self.tiles = math.prod(tiles_along(reaches, tile))
         self.slabs = ceil_div(source.channels, depth.channels)
         self.taps_of_phases = _taps_of_phases(reaches)
@@ -149,7 +154,7 @@ class Patch:
         farthest = [(a.length - 1) * a.step + (a.segments - 1) * a.segment_step for a in self.axes]
         farthest[-1] += (self.depth.run - 1) * self.reaches[-1].spacing
         kept = [reach != pointwise(1) for reach in self.reaches[:-1]] + [True]
-        bits = [1 if self.by_tma else distance.bit_length() + 1 for distance in farthest]
+        bits = [distance.bit_length() * self.has_table + 1 for distance in farthest]
         return [n * keep for n, keep in zip(bits, kept)]
 
     @property
@@ -164,7 +169,8 @@ class Patch:
 
     @property
     def can_be_loaded(self) -> bool:
-        return self.by_tma or (self._pieces_of_pixel <= PRODUCERS and sum(self._field_bits) < 32)
+        fits = self._pieces_of_pixel <= PRODUCERS and sum(self._field_bits) < 32
+        return fits or not self.has_table
 
     @property
     def conflicts(self) -> float:
@@ -172,6 +178,15 @@ class Patch:
 
     @functools.cached_property
     def copies(self) -> Copies:
+        if not self.prologue:
+            return self._loads
+        turns = ceil_div(self.rounded_pixels, PRODUCERS // self._pieces_of_pixel)
+        # Each element is also widened and rounded again, and each vector located.
+        instructions = turns * (self.source.vector * (self.prologue.instructions + 2) + 12)
+        return self._loads.plus(Copies(2 * self.bytes, instructions=instructions))
+
+    @property
+    def _loads(self) -> Copies:
         source, depth, panels = self.source, self.depth, self.rows.panels
         if self.by_tma:
             return Copies(panels * self.pixels * self.rows.row_bytes, panels * self.pixels)
@@ -210,13 +225,14 @@ class Patch:
             kVectors=depth.vectors,
             kPiece=self.source.piece,
             kPositions=math.prod(self.tile),
-            kPixels=self.pixels,
+            kPixels=self.rounded_pixels,
             kSegmentPixels=self.segment_pixels,
             kBoxes=self._boxes,
             kRows=self.rows.rows,
             kPanelVectors=self.rows.width,
             kBytes=self.bytes,
             kHasGaps=self.has_gaps,
+            kHasTable=self.has_table,
             kEndsOdd=all(n % 2 for n in self._shape),
         )
         guards = sum({1 << end >> 1 for end in itertools.accumulate(bits[::-1])})

@@ -63,7 +63,7 @@ def _tiles_within(sizes: Sequence[int], room: int) -> Iterator[tuple[int, ...]]:
 
 
 @functools.lru_cache(2**12)
-def best_tile(reaches: tuple[Reach, ...], rows: int) -> tuple[int, ...]:
+def best_tile(reaches: tuple[Reach, ...], rows: int, in_one_sample: bool) -> tuple[int, ...]:
     """The tile of at most `rows` positions with the least work: a product for each row and tap,
     whether it is used or not, and a copy, which costs about two, for each pixel of the patch.
     Each line of it also takes up sectors at its ends."""
@@ -77,7 +77,8 @@ def best_tile(reaches: tuple[Reach, ...], rows: int) -> tuple[int, ...]:
         products = rows * taps * (1 + crossings * (math.prod(tile[:-1]) > 1) / 4)
         return math.prod(tiles_along(reaches, tile)) * (products + 2 * pixels)
 
-    return min(sorted(_tiles_within([reach.positions for reach in reaches], rows)), key=work)
+    batch, *sizes = (reach.positions for reach in reaches)
+    return min(sorted(_tiles_within([1 if in_one_sample else batch, *sizes], rows)), key=work)
 
 
 @functools.lru_cache(2**12)

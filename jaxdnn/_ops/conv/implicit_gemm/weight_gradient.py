@@ -10,6 +10,7 @@ from jaxdnn._core.device import Device
 from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import WORKSPACE, divisor, pointer
 from jaxdnn._ops.arguments import ceil_div, part_size
+from jaxdnn._ops.conv import specialised
 from jaxdnn._ops.conv.implicit_gemm import pipeline, reach
 from jaxdnn._ops.conv.implicit_gemm.columns import TILE_COLUMNS, Columns, column_splits
 from jaxdnn._ops.conv.implicit_gemm.cost import Schedule, Work
@@ -111,8 +112,9 @@ class Plan(NamedTuple):
                 column_tiles=divisor(self.columns.parts),
                 slabs=divisor(x.slabs),
                 chunks=divisor(ceil_div(len(taps), rows.chunk_taps)),
+                prologue=specialised.prologue_parameter(x.prologue),
             ),
-            blocks=self.grid,
+            blocks=self.grid.blocks,
             threads=[self.block.threads],
             shared_bytes=self.shared_bytes,
             other_types=dict(Result=problem.dtype if is_whole else "float32"),
@@ -133,13 +135,14 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
     of_pass, has_tma = reach.of_pass(problem), device.has_wgmma
     inputs, outputs = Source.of(problem, "x"), Source.of(problem, "y")
     in_place = tuple(reach.pointwise(along.positions) for along in of_pass)
+    prologue = specialised.prologue(problem.spec.prologue)
 
     @functools.cache
     def patches(columns: Columns, depth: Depth, positions: int) -> tuple[Patch, Patch]:
         reaches, channels = depth.reaches(of_pass), TILE_COLUMNS * columns.tiles
         width = Depth(channels, 1, channels // outputs.vector)
-        tile = best_tile(reaches, positions)
-        x = Patch(inputs, reaches, tile, depth, columns.groups, has_tma)
+        tile = best_tile(reaches, positions, problem.spec.prologue.whole.is_by_sample)
+        x = Patch(inputs, reaches, tile, depth, columns.groups, has_tma, prologue=prologue)
         return x, Patch(outputs, in_place, tile, width, columns.groups, has_tma, is_depth=True)
 
     def plans(columns: Columns, team: tuple[Depth, int], positions: int) -> Iterator[Plan]:
@@ -149,10 +152,11 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
         x, dy = patches(columns, depth, positions)
         if not (x.can_be_loaded and dy.can_be_loaded):
             return
-        (taps,), gathers = x.taps_of_phases, not (x.by_tma and dy.by_tma)
+        (taps,) = x.taps_of_phases
+        producers = pipeline.producer_registers(not (x.by_tma and dy.by_tma), prologue)
         for rows in _row_splits(taps, depth.vectors * inputs.vector, columns, warps):
             parts = x.slabs * columns.blocks(inputs.groups) * ceil_div(taps, rows.chunk_taps)
-            for block in pipeline.blocks(device, warps, columns, rows.tiles, gathers):
+            for block in pipeline.blocks(device, warps, columns, rows.tiles, producers):
                 grid = Grid.filling(device, block, parts, min(x.tiles, max(most_partials, 1)))
                 room = block.shared_bytes(device)
                 stages = min(
@@ -160,7 +164,7 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
                     _MOST_STAGES,
                 )
                 plan = Plan(problem, x, dy, columns, rows, block, grid, stages)
-                if stages > 1 and plan.shared_bytes <= room:
+                if stages >= pipeline.least_stages(prologue) and plan.shared_bytes <= room:
                     yield plan
 
     wgmma = has_tma and outputs.itemsize == 2  # It cannot read TF32 with the depth in rows.

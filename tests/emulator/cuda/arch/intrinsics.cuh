@@ -12,6 +12,16 @@ inline int OwnWarp() { return threadIdx.x / 32; }
 
 inline unsigned Opaque(unsigned value) { return value; }
 
+inline void SyncGrid() { emulator::Wait(emulator::Thread::kAtGridBarrier); }
+
+template <typename P>
+void CopyAsync(P* to, const P* from) {
+  emulator::RequireShared(to, sizeof(P));
+  emulator::Copy copy = {to, {}, sizeof(P)};
+  std::memcpy(copy.bytes, from, sizeof(P));
+  emulator::threads[emulator::running].batches.back().push_back(copy);
+}
+
 inline void EndCopyBatch() { emulator::threads[emulator::running].batches.emplace_back(); }
 
 template <int kPending>

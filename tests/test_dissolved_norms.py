@@ -1,0 +1,247 @@
+"""In preview, `accelerate` leaves nothing between two convolutions. This checks what it marks, and
+that the program still means the same: on the CPU's kernels, and on the GPU's or their emulator."""
+
+import sys
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import emulator
+import jaxdnn
+from accelerated import jitter, recognised, results
+from jaxdnn._core import device, settings
+from jaxdnn._ops.conv import kernel
+from jaxdnn._ops.conv.candidates import implicit_gemm
+from support import cases, errors, in_float64, normal, only_candidates, strictly
+from test_nvrtc import collected
+
+pytestmark = pytest.mark.usefixtures("as_users_write", "in_preview")
+
+
+class Layers:
+    def __init__(self, module, dtype, axis_name):
+        self.param, self.dtype, self.axis_name = module.param, dtype, axis_name
+
+    def conv(self, x, channels=16, window=3, **options):
+        return nn.Conv(channels, (window, window), dtype=self.dtype, **options)(x)
+
+    def batch_norm(self, x, **options):
+        return nn.BatchNorm(False, dtype=self.dtype, axis_name=self.axis_name, **options)(x)
+
+    def group_norm(self, x, groups=4):
+        return nn.GroupNorm(groups, dtype=self.dtype)(x)
+
+    def embedded(self, x):
+        return nn.Dense(16, dtype=self.dtype)(x[:, 0, 0])[:, None, None]
+
+
+def basic_block(m, x):
+    y = m.conv(nn.relu(m.batch_norm(m.conv(x, use_bias=False))), use_bias=False)
+    return nn.relu(m.batch_norm(y) + x)
+
+
+def diffusion_block(m, x):
+    y = m.conv(nn.silu(m.group_norm(x))) + m.embedded(x)
+    return x + m.conv(nn.silu(m.group_norm(y) * (1 + m.embedded(x)) + m.embedded(x)))
+
+
+def dense_block(m, x):
+    for _ in range(3):
+        x = jnp.concatenate([x, m.conv(nn.silu(m.batch_norm(x)), 8, use_bias=False)], -1)
+    return x
+
+
+def snake_unit(m, x):
+    a = m.param("alpha", nn.initializers.ones, (16,)).astype(x.dtype)
+    return x + m.conv(x + jnp.sin(a * x) ** 2 / a)
+
+
+def channels_first(m, x):
+    def conv(x, name):
+        w = m.param(name, nn.initializers.normal(0.1), (16, 16, 3, 3))
+        return jax.lax.conv(x, w.astype(x.dtype), (1, 1), "SAME")
+
+    return conv(nn.silu(m.batch_norm(conv(x.transpose(0, 3, 1, 2), "a"), axis=1)), "b")
+
+
+NETWORKS = {
+    "a residual block": (
+        basic_block,
+        {"conv+sums": 1, "conv+prologue+sums": 1, "batch_norm+residual+relu": 1},
+    ),
+    "a diffusion block": (
+        diffusion_block,
+        {"moments": 1, "conv+prologue+function+sums": 1, "conv+prologue+bias+residual": 1},
+    ),
+    # Each channel is measured once, though three norms read the first.
+    "a dense block": (dense_block, {"moments": 1, "conv+prologue+sums": 2, "conv+prologue": 1}),
+    "instance norm": (
+        lambda m, x: m.conv(nn.silu(m.group_norm(nn.relu(m.conv(x, strides=2)), 16))),
+        {"conv+bias+relu+sums": 1, "conv+prologue+bias": 1},
+    ),
+    "a float32 norm": (
+        lambda m, x: m.conv(nn.silu(nn.GroupNorm(4)(m.conv(x)))),
+        {"conv+bias+sums": 1, "conv+prologue+bias": 1},
+    ),
+    "Snake first": (snake_unit, {"conv+prologue+bias+residual": 1}),
+    "a gate": (
+        lambda m, x: m.conv(x * nn.sigmoid(m.embedded(x)), window=1),
+        {"conv+prologue+bias": 1},
+    ),
+    "drop path": (
+        lambda m, x: x + m.conv(x) / 0.75 * (jnp.arange(len(x)) > 0)[:, None, None, None],
+        {"conv+function+function+residual": 1},
+    ),
+    "channels first": (channels_first, {"conv+sums": 1, "conv+prologue": 1}),
+    "a norm with two readers": (
+        lambda m, x: m.conv(y := nn.silu(m.batch_norm(x))) * y,
+        {"batch_norm+silu": 1, "conv+bias": 1},
+    ),
+    "a depthwise layer": (
+        lambda m, x: m.conv(nn.silu(m.batch_norm(m.conv(x, window=1))), feature_group_count=16),
+        {"conv+bias+sums": 1, "batch_norm+silu": 1, "conv+bias": 1},
+    ),
+}
+
+
+def model(name, dtype="bfloat16", axis_name=None):
+    class Model(nn.Module):
+        @nn.compact
+        def __call__(self, x):
+            return NETWORKS[name][0](Layers(self, dtype, axis_name), x)
+
+    return Model()
+
+
+def applied(name, *options):
+    return partial(model(name, *options).apply, mutable=["batch_stats"])
+
+
+def arguments(name, dtype="bfloat16", shape=(4, 9, 10, 16)):
+    x = normal(*shape, dtype=dtype)
+    return jitter(jax.jit(model(name, dtype).init)(jax.random.key(0), x)), x
+
+
+def assert_as_good_as_plain(name, got, args, measure=results):
+    """Against float64. A gradient that is zero but for rounding is measured against the largest."""
+    want = in_float64(lambda *a: measure(applied(name, "float64"), a), *args)
+    plain = measure(applied(name, args[1].dtype), args, strictly)
+    ours, theirs = (
+        np.array([np.linalg.norm(np.float64(a) - b) for a, b in zip(side, want, strict=True)])
+        for side in (got, plain)
+    )
+    sizes = np.array([*map(np.linalg.norm, want)])
+    assert (ours <= 2 * theirs + 2e-3 * sizes + 1e-4 * sizes.max()).all(), (ours, theirs, sizes)
+
+
+@cases("name", NETWORKS)
+def test_it_is_marked_and_keeps_its_meaning(name):
+    fast, args = jaxdnn.accelerate(applied(name)), arguments(name)
+    assert recognised(fast, *args) == NETWORKS[name][1]
+    assert_as_good_as_plain(name, results(fast, args, strictly), args)
+
+
+def test_out_of_preview_the_norms_stay():
+    name = "a residual block"
+    with settings.previewing(settings.Preview(0)):
+        found = recognised(jaxdnn.accelerate(applied(name)), *arguments(name))
+    assert found == {"conv": 2, "batch_norm+relu": 1, "batch_norm+residual+relu": 1}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
+@cases(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.exhaustive if i > 1 else pytest.mark.slow)
+        for i, name in enumerate(["a residual block", "a diffusion block", "a dense block"])
+    ],
+)
+def test_on_the_gpus_kernels(name, monkeypatch):
+    monkeypatch.setattr(kernel, "_copying_in_xla", lambda *_: 1e9)
+    args = arguments(name)
+    with ExitStack() as stack:
+        stack.enter_context(only_candidates(implicit_gemm))
+        if jax.default_backend() != "gpu":
+            card = replace(device.CARDS["H100"], multiprocessors=4)
+            stack.enter_context(emulator.emulating(card))
+        found = stack.enter_context(collected())
+        got = results(jaxdnn.accelerate(applied(name)), args, strictly)
+    assert any("kIsIdentity = 0" in v.partition("struct PrologueCode")[2] for v in found)
+    assert_as_good_as_plain(name, got, args)
+
+
+@cases("dtype", ["bfloat16", "float16"])
+@cases("spread", [0, 1 / 8])
+def test_a_large_mean_and_a_constant_channel(dtype, spread):
+    def layer(x, w, bias, v):
+        conv = partial(jaxdnn.conv, padding=1)
+        return conv(jaxdnn.batch_norm(conv(x, w, bias), training=True, eps=1e-3)[0], v)
+
+    x, bias = normal(4, 9, 10, 16, dtype=dtype), 3.3 + normal(16, scale=0.1)
+    w, v = (
+        normal(3, 3, 16, 16, dtype=dtype, scale=s / 12, seed=i) for i, s in enumerate([spread, 1])
+    )
+    fast = jaxdnn.accelerate(layer)
+    assert recognised(fast, x, w, bias, v) == {"conv+bias+sums": 1, "conv+prologue": 1}
+    got, apart = (np.float64(jax.jit(f)(x, w, bias, v)) for f in (fast, layer))
+    np.testing.assert_allclose(got, apart, atol=0.04 if spread else 1e-3)
+
+
+def penalty(f, args, jit=jax.jit):
+    """A second derivative, through the gradients of both the image and the weights."""
+    loss = lambda *a: jnp.sin(f(*a)[0].astype(args[0]["params"]["Conv_0"]["kernel"].dtype)).sum()
+    squares = lambda *a: sum(
+        jnp.square(g).sum() for g in jax.tree.leaves(jax.grad(loss, (0, 1))(*a))
+    )
+    return jax.tree.leaves(jit(jax.grad(lambda *a: squares(*a), (0, 1)))(*args))
+
+
+def forward_mode(f, args, jit=jax.jit):
+    return jax.tree.leaves(jit(lambda *a: jax.jvp(f, a, jax.tree.map(jnp.cos, a)))(*args))
+
+
+def ensemble(f, args, jit=jax.jit):
+    twice = lambda tree: jax.tree.map(lambda a: jnp.stack([a, a / 2]), tree)
+    return results(lambda v, x: jax.vmap(f, (0, None))(twice(v), x), args, jit)
+
+
+def stacked(f, args, jit=jax.jit):
+    return results(lambda v, x: jax.vmap(f, (None, 0))(v, x.reshape(2, 2, *x.shape[1:])), args, jit)
+
+
+def rematerialised(f, args, jit=jax.jit):
+    return results(jax.checkpoint(f), args, jit)
+
+
+@pytest.mark.slow
+@cases("measure", [penalty, forward_mode, ensemble, stacked, rematerialised])
+@cases("name", ["a diffusion block", "a dense block"])
+def test_the_transforms(name, measure):
+    args = arguments(name)
+    got = measure(jaxdnn.accelerate(applied(name)), args, strictly)
+    assert_as_good_as_plain(name, got, args, measure)
+
+
+@pytest.mark.slow
+@cases("how", ["auto", "explicit", "explicit rows", "shard_map"])
+@cases("name", ["a residual block", "a diffusion block", "a dense block"])
+def test_statistics_span_the_shards(name, how):
+    kind = jax.sharding.AxisType.Explicit if "explicit" in how else jax.sharding.AxisType.Auto
+    mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu")[:2])
+    variables, x = args = arguments(name, shape=(4, 10, 9, 16))
+    fast = jaxdnn.accelerate(applied(name, "bfloat16", "data" if how == "shard_map" else None))
+    spec = jax.P(None, "data") if "rows" in how else jax.P("data")
+    if how == "shard_map":
+        fast = jax.shard_map(fast, mesh=mesh, in_specs=(jax.P(), spec), out_specs=(spec, jax.P()))
+    with jax.set_mesh(mesh):
+        placed = jax.device_put(variables, jax.P()), jax.device_put(x, spec)
+        assert any("prologue" in call for call in recognised(fast, *placed))
+        got = results(fast, placed, strictly)
+    assert_as_good_as_plain(name, got, args)
