@@ -2,7 +2,6 @@
 that the program still means the same: on the CPU's kernels, and on the GPU's or their emulator."""
 
 import sys
-from collections import Counter
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -19,7 +18,7 @@ from accelerated import jitter, recognised, results
 from jaxdnn._core import device, settings
 from jaxdnn._ops.conv import kernel
 from jaxdnn._ops.conv.candidates import implicit_gemm
-from support import cases, errors, in_float64, normal, only_candidates, strictly
+from support import cases, in_float64, normal, only_candidates, strictly
 from test_nvrtc import collected
 
 pytestmark = pytest.mark.usefixtures("as_users_write", "in_preview")
@@ -39,7 +38,7 @@ class Layers:
         return nn.GroupNorm(groups, dtype=self.dtype)(x)
 
     def embedded(self, x):
-        return nn.Dense(16, dtype=self.dtype)(x[:, 0, 0])[:, None, None]
+        return nn.Dense(16, dtype=self.dtype)(8 * x.mean((1, 2)))[:, None, None]
 
 
 def basic_block(m, x):
@@ -213,7 +212,7 @@ def ensemble(f, args, jit=jax.jit):
 
 
 def stacked(f, args, jit=jax.jit):
-    return results(lambda v, x: jax.vmap(f, (None, 0))(v, x.reshape(2, 2, *x.shape[1:])), args, jit)
+    return results(lambda v, x: jax.vmap(f, (None, 0))(v, jnp.stack([x, x[::-1] / 2])), args, jit)
 
 
 def rematerialised(f, args, jit=jax.jit):
@@ -242,6 +241,6 @@ def test_statistics_span_the_shards(name, how):
         fast = jax.shard_map(fast, mesh=mesh, in_specs=(jax.P(), spec), out_specs=(spec, jax.P()))
     with jax.set_mesh(mesh):
         placed = jax.device_put(variables, jax.P()), jax.device_put(x, spec)
-        assert any("prologue" in call for call in recognised(fast, *placed))
+        assert any("sums" in call for call in recognised(fast, *placed))
         got = results(fast, placed, strictly)
     assert_as_good_as_plain(name, got, args)

@@ -101,7 +101,7 @@ def counts(variants):
 @pytest.mark.usefixtures("wherever_it_can")
 @cases("kind, by_sample", [("padded", False), ("strided groups", True)])
 def test_all_passes_are_exact(kind, by_sample):
-    """The forward pass and the weight gradient have the prologue, and the data gradient its sums."""
+    """The forward pass and the weight gradient take the prologue. The data gradient sums."""
     assert counts(check(FUSED[kind], by_sample)) == (2, 2)
 
 

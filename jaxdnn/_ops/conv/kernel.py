@@ -82,10 +82,8 @@ class ConvKernel:
     @staticmethod
     def _problem(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Problem:
         """What a prologue emits is left to XLA. So far that is only its own input."""
-        chains = dict(
-            prologue=spec.prologue.only(()), epilogue=spec.epilogue.only(site.call.results)
-        )
-        return Problem.of(result, replace(spec, **chains), a)
+        problem = Problem.of(result, spec, a).starting_with(spec.prologue.only(()))
+        return problem.ending_with(spec.epilogue.only(site.call.results))
 
     def _refusal(self, site: Site, problem: Problem, epilogue: Chain) -> str:
         is_new = epilogue.whole.all_sums or epilogue.whole.is_by_sample

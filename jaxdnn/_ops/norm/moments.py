@@ -31,7 +31,7 @@ def _jvp(op: Op, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arra
 
 
 def _op(by_sample: bool) -> Op:
-    kernels = {"cpu": OnCpu, "cuda": OnGpu}
+    kernels: dict[str, type[natives.Kernels]] = {"cpu": OnCpu, "cuda": OnGpu}
     op = Op(
         "moments",
         _definition,

@@ -51,7 +51,8 @@ class EmittedSums {
         const int row = warp % kWarpsDown * kRepeats + item / kWarpTiles;
         const int tile = first_tile + item % kWarpTiles;
         const int column = tile * kTileColumns + lane % 4 * 2 + lane / 4 % 2;
-        Each<kCount>([&](int k) { table[(k * kRows + row) * kWidth + column] = totals_[k][round]; });
+        Each<kCount>(
+            [&](int k) { table[(k * kRows + row) * kWidth + column] = totals_[k][round]; });
       });
       SyncWarps(1, kWarps);
 #pragma unroll 1

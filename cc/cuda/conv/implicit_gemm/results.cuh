@@ -73,8 +73,9 @@ __device__ __forceinline__ void PrefetchTensors(const Parameters& p, unsigned th
 }
 
 // `table` is where the lane's first column lies in that of TabulateChannels.
-__device__ __forceinline__ void FinishRound(const Parameters& p, const Sums& sums, Emitted& emitted, int turn,
-                                            const Results::Vector* fetched, int table, Span to) {
+__device__ __forceinline__ void FinishRound(const Parameters& p, const Sums& sums, Emitted& emitted,
+                                            int turn, const Results::Vector* fetched, int table,
+                                            Span to) {
   const int round = Emitted::Round(turn);
   float values[Results::kVector];
   Epilogue::Channels<Results::kVector> channels;
@@ -96,9 +97,9 @@ __device__ __forceinline__ void FinishRound(const Parameters& p, const Sums& sum
 }
 
 // For a warp whose sums start at the row `top` and the tile `first_tile`.
-__device__ __forceinline__ void Finish(const Parameters& p, const Sums& sums, Emitted& emitted, Part part,
-                                       const Point& corner, int phase, int top, int first_tile,
-                                       int table) {
+__device__ __forceinline__ void Finish(const Parameters& p, const Sums& sums, Emitted& emitted,
+                                       Part part, const Point& corner, int phase, int top,
+                                       int first_tile, int table) {
   // The epilogue's tensors are fetched for several rounds, before the first is needed.
   constexpr int kAtOnce = Epilogue::kTensors ? Max(4 / Room(Epilogue::kTensors), 1) : 1;
   const unsigned lane = threadIdx.x % 32;
