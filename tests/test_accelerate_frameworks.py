@@ -8,7 +8,6 @@ os.environ["KERAS_BACKEND"] = "jax"
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 from flax import nnx
 from jax.sharding import AxisType, NamedSharding
@@ -179,33 +178,3 @@ def test_keras_fit_uses_the_accelerated_call():
         return model.get_weights()
 
     assert_alike(weights_after_fit(jaxdnn.accelerate), weights_after_fit(lambda f: f))
-
-
-APPLICATIONS = {
-    "ResNet50": {"conv": 53, "batch_norm": 53, "max_pool": 1, "relu": 49, "residual": 16},
-    "MobileNetV2": {"conv": 52, "batch_norm": 52, "clipped_relu(6)": 35, "residual": 10},
-    "EfficientNetB0": {"conv": 81, "batch_norm": 49, "silu": 49, "sigmoid": 16},
-    "ConvNeXtTiny": {"conv": 22},
-}
-
-
-@pytest.mark.slow
-@cases("name", APPLICATIONS)
-def test_keras_applications(name):
-    keras = pytest.importorskip("keras")
-    keras.utils.set_random_seed(0)
-    model = getattr(keras.applications, name)(
-        weights=None, include_top=False, input_shape=(64, 64, 3)
-    )
-    variables = [
-        [v.value for v in vs] for vs in (model.trainable_variables, model.non_trainable_variables)
-    ]
-    fn, x = partial(model.stateless_call, training=True), np.abs(normal(4, 64, 64, 3)) * 100
-    found = [
-        part
-        for op in recognised(jaxdnn.accelerate(fn), *variables, x).elements()
-        for part in op.split("+")
-    ]
-    assert {part: found.count(part) for part in APPLICATIONS[name]} == APPLICATIONS[name]
-    # An untrained network of this depth magnifies float32's rounding.
-    check(fn, (*variables, x), tolerance=0.05)

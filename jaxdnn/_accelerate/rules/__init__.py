@@ -25,10 +25,12 @@ from jaxdnn._accelerate.rules.prologue import function_prologue, norm_prologue
 from jaxdnn._accelerate.rules.resize import resize
 from jaxdnn._accelerate.rules.resize_concat import resize_concat
 from jaxdnn._accelerate.rules.shortcut import shortcut
+from jaxdnn._accelerate.rules.upsampling import upsampled_convolution
 from jaxdnn._core import settings
 from jaxdnn._core.settings import Preview
 
 FUSE = Pass([epilogue])
+_RECOGNISING = upsampled_convolution, convolution, pool, resize, hard_sigmoid, norm
 _BEFORE_CONVOLUTIONS = {
     Preview.NORM_PROLOGUES: norm_prologue,
     Preview.CONV_FUSION: function_prologue,
@@ -41,7 +43,7 @@ def _passes(preview: Preview) -> tuple[Pass, ...]:
     layer_norms = [layer_norm] * (Preview.LAYER_NORM in preview)
     before = [rule for part, rule in _BEFORE_CONVOLUTIONS.items() if part in preview]
     return (
-        Pass([*layer_norms, convolution, pool, resize, hard_sigmoid, norm], why_left),
+        Pass([*layer_norms, *_RECOGNISING], why_left),
         FUSE,
         Pass([conv_norm, shortcut, resize_concat, pool_skip, unfused_reader]),
         *[Pass(before)] * bool(before),

@@ -50,7 +50,8 @@ def _follows_a_sum(node: Node, depth: int = 8) -> bool:
 
 
 def why_left(node: Node, graph: Graph) -> str:
-    if node.op == "conv_general_dilated" or node.op.startswith("reduce_window"):
+    is_pool = node.op.startswith("reduce_window") and node.args[0].scalar is None
+    if node.op == "conv_general_dilated" or is_pool:
         return "no kernel takes its type or shape"
     if node.op in ("rsqrt", "sqrt") and _follows_a_sum(node) and not _makes_a_weight(node, graph):
         return "it looks like a norm, but could not be proved a batch or group norm"

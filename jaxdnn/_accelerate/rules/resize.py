@@ -35,6 +35,12 @@ def _nearest_is_certain(old: int, new: int) -> bool:
 
 
 def resize(node: Node, graph: Graph) -> Match:
+    x, options = as_resize(node)
+    return replacing(node, partial(resize_op, **options), [x])
+
+
+def as_resize(node: Node) -> tuple[Node, dict[str, Any]]:
+    """The input and the options with which `resize` gives this value."""
     x = node.resized
     require(x is not None and x.dtype == node.dtype and isinstance(x.size, int))
     assert x is not None
@@ -52,8 +58,6 @@ def resize(node: Node, graph: Graph) -> Match:
             certain = method != "nearest" or all(_nearest_is_certain(*pair) for pair in sizes)
             require(certain, "rounding decides which pixel is nearest")
             widens = method == "cubic" or (method == "linear" and any(a > b for a, b in sizes))
-            options: dict[str, Any] = dict(
-                method=ours, antialias=antialias and widens, layout=layout
-            )
-            return replacing(node, partial(resize_op, size=node.shape[span], **options), [x])
+            size = node.shape[span]
+            return x, dict(size=size, method=ours, antialias=antialias and widens, layout=layout)
     raise NoMatch("it is a resize by a method that jaxdnn lacks")

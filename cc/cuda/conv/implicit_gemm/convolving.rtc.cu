@@ -64,7 +64,7 @@ __device__ __forceinline__ int NextPatch(int place) {
 __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp) {
   Ring ring(0, kStages);
   PrologueRunner<Source, Prologue, kStages> prologue(p.source, p.prologue, kPixelTable, part.group);
-  const int first_tile = OwnSample() * p.tiles, first_slab = kBySample ? 0 : blockIdx.z * p.slabs;
+  const int first_tile = OwnSample() * p.tiles;
   int patch = kFirstChunk;
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
@@ -73,7 +73,7 @@ __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp
     for (int phase = 0; phase < kPhases; ++phase) {
       ForEachStep(p, phase, [&](Step step) {
         Filling filling = {ring.Reserve(), warp};
-        const int channel = (first_slab + step.slab) * Source::kChannels;
+        const int channel = ((kBySample ? 0 : blockIdx.z) * p.slabs + step.slab) * Source::kChannels;
         if (step.StartsPatch(p)) {
           patch = NextPatch(patch);
           p.source.Load(filling, patch, kPixelTable, corner, part.group, channel);
