@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 
 import jaxdnn
-from accelerated import check, jitter, results
+from accelerated import check, results
 from jaxdnn._core import settings
 from support import cases, normal, strictly
 
@@ -51,9 +51,9 @@ def linen(module, *inputs, **options):
     def draw(path, a):
         if a.ndim > 1:
             return np.float32(rng.standard_normal(a.shape) * (a.size / a.shape[-1]) ** -0.5)
-        return np.full(a.shape, path[-1].key in ("scale", "var"), "float32")
+        return np.float32(rng.uniform(0, 0.1, a.shape) + (path[-1].key in ("scale", "var")))
 
-    return partial(module.apply, **options), (jitter(jax.tree.map_with_path(draw, shapes)), *inputs)
+    return partial(module.apply, **options), (jax.tree.map_with_path(draw, shapes), *inputs)
 
 
 def autoencoder(dtype):
