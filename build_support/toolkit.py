@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-_OLDEST = (12, 5)  # The first with `cudaGetDriverEntryPointByVersion`.
+_OLDEST = (12, 8)  # The first with `cudaLibraryLoadData`.
 _TOOLKIT_WHEELS = "cuda-toolkit[cccl,crt,cudart,nvcc,nvvm]==13.0.*"
 _CUDNN_WHEEL = "nvidia-cudnn-cu13==9.19.*"
 

@@ -12,12 +12,12 @@ from jaxdnn._ops import cudnn
 from jaxdnn._ops.conv.candidates import cudnn as cudnn_conv
 
 
-def h100(**functions):
+def h100(traits=(), **functions):
     """A CUDA module that finds an H100, on which cuDNN has a plan for everything."""
     hardware = {k: v for k, v in asdict(device.CARDS["H100"]).items() if k != "is_local"}
     usual = dict(
         refusal=lambda _: "",
-        hardware=lambda _: hardware,
+        hardware=lambda _: hardware | dict(traits),
         cudnn_refusal=lambda *_: "",
         cudnn_workspaces=lambda *_: [0],
         cudnn_trial=lambda *_: None,
@@ -33,8 +33,8 @@ def _forget():
 
 
 @contextmanager
-def installed(module):
-    gpus = [SimpleNamespace(local_hardware_id=0)]
+def installed(module, count=1):
+    gpus = [SimpleNamespace(local_hardware_id=number) for number in range(count)]
     with mock.patch.multiple(library, local_gpus=lambda: gpus, cuda=module):
         _forget()
         try:

@@ -107,7 +107,7 @@ def targets(f, *args, platform=None):
     """The names of the FFI targets in f's program, without `jaxdnn_`."""
     platforms = (platform,) if platform else None
     text = jax.jit(f).trace(*args).lower(lowering_platforms=platforms).as_text()
-    return set(re.findall(r"custom_call @jaxdnn_(\w+)", text))
+    return set(re.findall(r"custom_call @jaxdnn_(\w+?)(?:_preloaded)?\b", text))
 
 
 def both_ways(f):

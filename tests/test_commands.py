@@ -33,6 +33,7 @@ def test_the_doctor_finds_a_sound_install():
     "script, advice",
     [
         ("echo 'NVIDIA A100, 535.1.2'", "driver is 535.1.2, too old"),
+        ("echo 'NVIDIA A100, 550.54'", 'does not see the NVIDIA A100.*"jax.cuda12."'),
         ("echo 'NVIDIA A100, 580.1'", 'does not see the NVIDIA A100.*"jax.cuda13."'),
         ("echo 'Driver/library version mismatch'; exit 18", "version mismatch.*reboot"),
     ],

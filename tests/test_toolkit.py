@@ -38,13 +38,13 @@ def downloads():
     return [requirement.partition("-")[0] for requirement in toolkit["requirements"]()]
 
 
-@cases("release", ["release 12.5", "release 12.10", "release 13.0"])
+@cases("release", ["release 12.8", "release 12.10", "release 13.0"])
 def test_a_toolkit_that_is_new_enough_is_taken(machine, release):
     own, _ = machine(release, gpu=True)
     assert toolkit["find_nvcc"]() == own and downloads() == ["nvidia"]
 
 
-UNUSABLE = [(None, "not found"), ("release 12.4", "12.5 or newer"), ("junk", "names no release")]
+UNUSABLE = [(None, "not found"), ("release 12.6", "12.8 or newer"), ("junk", "names no release")]
 
 
 @cases("release, reason", UNUSABLE)

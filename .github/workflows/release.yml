@@ -31,6 +31,13 @@ jobs:
     timeout-minutes: 240
     steps:
       - uses: actions/checkout@v4
+      # A module of CUDA 12 also runs on CUDA 13's drivers. NVIDIA's wheels have no nvcc 12.
+      - if: runner.os == 'Linux'
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          micromamba-root-path: /tmp/mamba
+          environment-name: cuda
+          create-args: --channel conda-forge cuda-nvcc-impl cuda-version=12.9
       # pyproject.toml has its settings. On Linux it runs auditwheel, and on macOS delocate.
       - uses: pypa/cibuildwheel@v3.2.1
       - uses: actions/upload-artifact@v4

@@ -70,6 +70,7 @@ class Call {
   void* workspace = nullptr;
   int64_t workspace_bytes = 0;
   void* stream = nullptr;
+  bool only_loads = false;  // Whether to load the kernels that would run, and enqueue nothing.
 
   // XLA's pool, on the CPU.
   std::function<void(std::function<void()>)> schedule;

@@ -13,7 +13,8 @@ void* Open() {
   // A machine can have several cuDNNs, whose parts must not mix: prefer the one in the process.
   void* library = dlopen("libcudnn.so.9", RTLD_NOW | RTLD_NOLOAD);
   if (!library) library = dlopen("libcudnn.so.9", RTLD_NOW);
-  if (!library) Fail("cuDNN 9 could not be loaded (", dlerror(), "); install jax[cuda13]");
+  if (!library)
+    Fail("cuDNN 9 could not be loaded (", dlerror(), "); install jax[cuda13] or jax[cuda12]");
   return library;
 }
 
@@ -34,7 +35,7 @@ DeviceHandles& OfCurrentDevice() {
 void* Symbol(const char* name) {
   static void* const library = Open();
   void* symbol = dlsym(library, name);
-  Require(symbol, "this cuDNN has no ", name, "; install jax[cuda13]");
+  Require(symbol, "this cuDNN has no ", name, "; upgrade JAX's CUDA packages");
   return symbol;
 }
 

@@ -4,6 +4,7 @@
 #include <map>
 #include <unordered_map>
 
+#include "common/once_per_key.h"
 #include "cuda/runtime/timing.h"
 
 namespace jaxdnn::cudnn {
@@ -89,17 +90,19 @@ Tuning RecordOf(const TimedPlan& timed) {
   return {timed.plan.id, timed.microseconds, timed.plan.workspace_bytes};
 }
 
+std::optional<Plan> Rebuild(const Handle& handle, const Call& call,
+                            const std::vector<Variant>& variants, const PlanId& id) {
+  if (static_cast<size_t>(id.variant) >= variants.size()) return std::nullopt;
+  return PlanSearch(handle, call, variants[id.variant], id.variant).Find(id);
+}
+
 Outcome Choose(const GraphOp& op, const Call& call, const std::string& problem, bool may_time) {
   const std::vector<Variant> variants = op.variants(call);
   const Handle handle(call.stream);
   if (call.Integer("autotune") && !call.Integer("deterministic")) {
     const std::string key = KeyOf(problem);
     if (const auto stored = LoadTuning(key)) {
-      const PlanId& id = stored->id;
-      if (static_cast<size_t>(id.variant) < variants.size()) {
-        auto plan = PlanSearch(handle, call, variants[id.variant], id.variant).Find(id);
-        if (plan) return {plan, ""};
-      }
+      if (auto plan = Rebuild(handle, call, variants, stored->id)) return {plan, ""};
     }
     try {
       if (const auto timed = may_time ? Tune(handle, op, call, problem) : std::nullopt) {
@@ -111,6 +114,26 @@ Outcome Choose(const GraphOp& op, const Call& call, const std::string& problem, 
     }
   }
   return FirstPlan(handle, call, variants);
+}
+
+// Without the plan itself, which belongs to one device.
+struct SharedOutcome {
+  std::optional<PlanId> id;
+  std::string reason;
+};
+
+Outcome ChooseForIdenticalCards(const GraphOp& op, const Call& call, const std::string& problem) {
+  static auto& choices = *new OncePerKey<SharedOutcome>;
+  std::optional<Outcome> own;
+  const SharedOutcome shared = choices.Get(KeyOf(problem), [&] {
+    own = Choose(op, call, problem, true);
+    return SharedOutcome{own->plan ? std::optional(own->plan->id) : std::nullopt, own->reason};
+  });
+  if (own) return *own;
+  if (!shared.id) return {std::nullopt, shared.reason};
+  const std::optional<Plan> plan =
+      Rebuild(Handle(call.stream), call, op.variants(call), *shared.id);
+  return plan ? Outcome{plan, ""} : Choose(op, call, problem, false);
 }
 
 PlanCache::Entry Lookup(const GraphOp& op, const Call& call, bool may_time) {
@@ -150,6 +173,19 @@ std::optional<Tuning> Try(const GraphOp& op, Call call, const Stakes& stakes) {
 }
 
 void Prepare(const GraphOp& op, const Call& call) { Lookup(op, call, true); }
+
+void PrepareReplica(const GraphOp& op, const Call& call) {
+  PlanCache& cache = CacheOfCurrentDevice();
+  const std::string problem = Describe(op, call);
+  if (cache.Find(problem)) return;
+  const cuda::RelaxedCapture relaxed;
+  const auto outcome = cache.Insert(problem, ChooseForIdenticalCards(op, call, problem));
+  if (outcome->plan) {
+    Rehearse(Handle(call.stream), op, call, *outcome->plan);
+  } else if (op.fallback) {
+    cuda::LoadKernelsOf(op.fallback, call);
+  }
+}
 
 void Execute(const GraphOp& op, const Call& call) {
   const PlanCache::Entry outcome = Lookup(op, call, false);

@@ -1,4 +1,4 @@
-// The three stages of a target that runs a cuDNN graph. Plans are cached by problem.
+// The stages of a target that runs a cuDNN graph. Plans are cached by problem.
 
 #pragma once
 
@@ -14,6 +14,9 @@ Shape Probe(const GraphOp& op, const Call& call, size_t count);
 std::optional<Tuning> Try(const GraphOp& op, Call call, const Stakes& stakes);
 // Before every run of a program, and never while a CUDA graph is captured.
 void Prepare(const GraphOp& op, const Call& call);
+// Likewise, for a process with several GPUs. The first of identical cards chooses the plan, and the
+// others wait for it, so all of them end this stage together. It also loads the plan's kernels.
+void PrepareReplica(const GraphOp& op, const Call& call);
 void Execute(const GraphOp& op, const Call& call);
 
 }  // namespace jaxdnn::cudnn

@@ -59,6 +59,13 @@ class Rehearsal {
     return cuda::Microseconds(call_, rival, [&] { plan.Run(handle_, call_); });
   }
 
+  // An element that the plan does not write is left as NaN.
+  void RunAfresh(const Plan& plan) const {
+    cuda::Fill(call_, call_.Get(op_.result), 0xff);
+    if (op_.before) op_.before(call_);
+    plan.Run(handle_, call_);
+  }
+
   bool Agree(const Plan& plan, const Plan& witness) const {
     const Buffer& result = call_.Get(op_.result);
     RunAfresh(witness);
@@ -72,13 +79,6 @@ class Rehearsal {
 
   static int64_t Padded(const Buffer& buffer) {
     return CeilDiv(buffer.bytes(), kAlignment) * kAlignment;
-  }
-
-  // An element that the plan does not write is left as NaN.
-  void RunAfresh(const Plan& plan) const {
-    cuda::Fill(call_, call_.Get(op_.result), 0xff);
-    if (op_.before) op_.before(call_);
-    plan.Run(handle_, call_);
   }
 
   const Handle& handle_;
@@ -181,6 +181,11 @@ std::optional<TimedPlan> Tune(const Handle& handle, const GraphOp& op, const Cal
   }
   if (winner == ranking.end()) throw Disagreement("cuDNN's engines disagree on the result");
   return *winner;
+}
+
+void Rehearse(const Handle& handle, const GraphOp& op, const Call& call, const Plan& plan) {
+  Rehearsal rehearsal(handle, op, call);
+  if (rehearsal.has_memory() && rehearsal.MakeRoomFor(plan)) rehearsal.RunAfresh(plan);
 }
 
 }  // namespace jaxdnn::cudnn

@@ -33,4 +33,7 @@ std::optional<TimedPlan> Fastest(const Handle& handle, const GraphOp& op, const 
 std::optional<TimedPlan> Tune(const Handle& handle, const GraphOp& op, const Call& call,
                               const std::string& problem);
 
+// Runs a plan once on noise, if there is memory for that, which makes cuDNN load its kernels.
+void Rehearse(const Handle& handle, const GraphOp& op, const Call& call, const Plan& plan);
+
 }  // namespace jaxdnn::cudnn

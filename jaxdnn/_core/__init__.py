@@ -11,5 +11,5 @@ if tuple(map(int, re.findall(r"\d+", jax.__version__)[:3])) < OLDEST_JAX:
     _oldest = ".".join(map(str, OLDEST_JAX))
     raise ImportError(
         f"jaxdnn needs JAX {_oldest} or newer, and this is {jax.__version__}. "
-        f'Run pip install --upgrade "jax>={_oldest}", or "jax[cuda13]" with a GPU.'
+        f'Run pip install --upgrade "jax>={_oldest}", with [cuda13] or [cuda12] for a GPU.'
     )

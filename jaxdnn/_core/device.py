@@ -28,6 +28,8 @@ class Device:
     kilohertz: int
     memory_kilohertz: int
     memory_bits: int
+    driver: int = 13000  # The newest CUDA that it can run, such as 12040 for 12.4.
+    has_grid_barrier: bool = True  # Whether a launch may be cooperative.
     is_local: bool = False  # Whether code can be compiled for it, and timed on it.
 
     @property

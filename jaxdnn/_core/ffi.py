@@ -21,6 +21,7 @@ Layout = tuple[int, ...]  # Axes from the slowest in memory to the fastest.
 
 @dataclass(frozen=True)
 class CustomCall:
+    platform: str
     target: str
     operands: tuple[str, ...]
     results: tuple[tuple[str, tuple[int, ...], np.dtype], ...]
@@ -110,7 +111,7 @@ def _lower(ctx: Any, *args: Any, call: CustomCall) -> Any:
         extra["sdy.sharding_rule"] = mlir.ir.Attribute.parse(rule)
         extra["mhlo.frontend_attributes"] = mlir.ir_attribute({"num_batch_dims": str(instances)})
     lowering = jax.ffi.ffi_lowering(
-        call.target,
+        library.cuda_target(call.target) if call.platform == "cuda" else call.target,
         operand_layouts=[minor_to_major(name) for name in call.operands],
         result_layouts=[minor_to_major(name) for name in results],
         operand_output_aliases={call.operands.index(a): results.index(b) for a, b in call.aliases},

@@ -49,6 +49,7 @@ BUILD_ID: int = _cpu.build_id
 SOURCES = Path(str(_cpu.__file__)).with_name("_sources")  # Of the kernels compiled at run time.
 
 _allow_partitioning = functools.cache(jax.ffi.register_ffi_target_as_batch_partitionable)
+_preloading: dict[str, str] = {}  # The twins of some CUDA targets.
 
 
 def register(platform: str, targets: dict[str, Any]) -> None:
@@ -58,8 +59,18 @@ def register(platform: str, targets: dict[str, Any]) -> None:
         _allow_partitioning(name)
 
 
+def register_cuda(name: str, stages: dict[str, Any], preload: Any = None) -> None:
+    """`preload` is the initialize stage for a process with several GPUs, if that needs its own."""
+    register("CUDA", {name: stages})
+    if preload:
+        _preloading[name] = f"{name}_preloaded"
+        register("CUDA", {_preloading[name]: stages | {"initialize": preload}})
+
+
 register("cpu", _cpu_kernels.targets)
-register("CUDA", cuda.targets if cuda else {})
+if cuda:
+    for _name, _stages in cuda.targets.items():
+        register_cuda(_name, _stages, cuda.preloads.get(_name))
 
 
 @functools.cache
@@ -68,6 +79,14 @@ def local_gpus() -> list[Any]:
         return jax.local_devices(backend="cuda")
     except RuntimeError:
         return []
+
+
+def cuda_target(name: str) -> str:
+    """Loading a kernel beside a collective that waits for this process's other GPUs can deadlock.
+
+    With one GPU, a target is spared the initialize stage that prevents that.
+    """
+    return _preloading.get(name, name) if len(local_gpus()) > 1 else name
 
 
 @functools.cache

@@ -78,6 +78,7 @@ class Site:
             made = {k: jax.ShapeDtypeStruct(a.shape, _widened(a.dtype)) for k, a in made.items()}
         texts = {key: value for key, value in attributes.items() if isinstance(value, str)}
         custom_call = ffi.CustomCall(
+            self.platform,
             f"jaxdnn_{name}",
             tuple(given),
             tuple((key, tuple(like.shape), np.dtype(like.dtype)) for key, like in made.items()),

@@ -7,7 +7,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from jaxdnn._core import library
+from jaxdnn._core.device import Device
 
+OLDEST_DRIVER = 12040  # The first with `cuLibraryEnumerateKernels`, which the launcher needs.
 _starting = threading.Lock()
 
 
@@ -49,13 +51,17 @@ def version() -> str:
 
 
 @functools.cache
-def refusal(capability: int) -> str:
-    """Why nothing can be compiled for such a card, or "" if it can."""
-    count = ctypes.c_int()
+def refusal(device: Device) -> str:
+    """Why nothing can be compiled for this card and loaded on it, or "" if it can."""
+    if device.driver < OLDEST_DRIVER:
+        return "NVIDIA's driver is older than 550"
+    count, capability = ctypes.c_int(), device.capability
     try:
         _call("nvrtcGetNumSupportedArchs", ctypes.byref(count))
     except Missing as error:
         return str(error)
+    if int(version().partition(".")[0]) > (major := device.driver // 1000):
+        return f"NVRTC {version()} is too new for a driver of CUDA {major}"
     known = (ctypes.c_int * count.value)()
     _call("nvrtcGetSupportedArchs", known)
     return "" if capability in known else f"NVRTC {version()} does not know sm_{capability}"

@@ -42,7 +42,7 @@ class Launch:
 
 
 def require_compiler(site: Site) -> None:
-    if site.device.is_local and (refusal := compiler.refusal(site.device.capability)):
+    if site.device.is_local and (refusal := compiler.refusal(site.device)):
         raise Unsupported(f"{refusal}, so this kernel cannot be compiled")
 
 
@@ -85,8 +85,8 @@ class Target:
     Make it at import, so that an executable from the persistent cache finds it too.
 
     Variants are loaded in the FFI's initialize stage, before any collective is in flight. XLA calls
-    that stage in every run, for about 0.8 µs. A target that `loads_late` spares that time, and
-    loads a variant in its first launch, as CUDA does with other kernels.
+    that stage in every run, for about 0.8 µs. In a process with one GPU, a target that `loads_late`
+    spares that time, and loads a variant in its first launch.
     """
 
     names: ClassVar[set[str]] = set()
@@ -96,9 +96,8 @@ class Target:
         self.names.add(name)
         if library.cuda:
             stages = dict(library.cuda.launcher)
-            if loads_late:
-                del stages["initialize"]
-            library.register("CUDA", {f"jaxdnn_{name}": stages})
+            preload = stages.pop("initialize") if loads_late else None
+            library.register_cuda(f"jaxdnn_{name}", stages, preload)
 
     def __call__(
         self,

@@ -30,6 +30,7 @@ _RATE_OF_EACH_MULTIPROCESSOR = 26  # When all of them share memory.
 _MOST_RATE_OF_A_BLOCK = 40
 _WAVE_COST, _BARRIER_COST = 7000, 2000
 _USEFUL_SHARE_OF_L2 = 0.2
+_LEAD_OVER_XLA = 1.5  # The least of the norms in docs/speed.md.
 
 
 class Work(NamedTuple):
@@ -121,6 +122,14 @@ def _cheapest(device: Device, work: Work, workspace_limit: int | None) -> _Plan:
     return plan if work.rereads else plan._replace(slots=work.ring)
 
 
+def _without_barrier(site: Site, work: Work, best: _Plan) -> _Plan:
+    """A block then takes whole units, which is what a lack of workspace leads to as well."""
+    plan = _cheapest(site.device, work, 0)
+    if _cost(site.device, work, plan) > _LEAD_OVER_XLA * _cost(site.device, work, best):
+        site.yield_to_next("its blocks may not meet at a barrier here, so too few would have work")
+    return plan
+
+
 def run(
     site: Site,
     target: Target,
@@ -135,6 +144,8 @@ def run(
     """Launches `template` once, with the instances of a vmap as more samples."""
     every = work._replace(samples=work.samples * site.instances)
     plan = _cheapest(site.device, every, site.call.settings.workspace_limit)
+    if work.sums and not site.device.has_grid_barrier:
+        plan = _without_barrier(site, every, plan)
     meets = work.sums and plan.splits > 1
     steps, extra_rows = divmod(work.rows, plan.splits * plan.lanes)
     column_plan = parameters.record(

@@ -18,9 +18,16 @@ from jaxdnn._nvrtc import compiler, disk_cache
 from jaxdnn._ops.conv.api import conv
 from jaxdnn._tools import kernel_checks, machine
 
-_OLDEST_DRIVER = 580  # That runs CUDA 13.
+_OLDEST_DRIVERS = {"cuda13": 580, "cuda12": 550}  # For jaxdnn's kernels, by JAX's extra.
 _REPORT = "Reinstall jaxdnn on this machine, and report it if that stays"
-_REINSTALL_JAX = 'pip install --force-reinstall "jax[cuda13]"'
+
+
+def _reinstalling(extra: str) -> str:
+    return f'Run pip install --force-reinstall "jax[{extra}]"'
+
+
+def _reinstalling_jax() -> str:
+    return _reinstalling("cuda13" if current().driver >= 13000 else "cuda12")
 
 
 def _cards() -> list[str]:
@@ -45,11 +52,10 @@ def _gpus() -> str:
     if not (cards := _cards()):
         return "none, so ops run on the CPU"
     name, _, driver = cards[0].rpartition(", ")
-    if int(driver.partition(".")[0]) < _OLDEST_DRIVER:
-        raise RuntimeError(
-            f"the driver is {driver}, too old for CUDA 13. Update it to {_OLDEST_DRIVER} or newer"
-        )
-    raise RuntimeError(f"JAX does not see the {name}. Run {_REINSTALL_JAX}")
+    for extra, oldest in _OLDEST_DRIVERS.items():
+        if int(driver.partition(".")[0]) >= oldest:
+            raise RuntimeError(f"JAX does not see the {name}. {_reinstalling(extra)}")
+    raise RuntimeError(f"the driver is {driver}, too old. Update it to {oldest} or newer")
 
 
 def _cudnn() -> str:
@@ -57,7 +63,7 @@ def _cudnn() -> str:
     maps = Path("/proc/self/maps").read_text()
     folders = sorted(set(re.findall(r"(/.*)/libcudnn[^/\s]*$", maps, re.MULTILINE)))
     if not folders:
-        raise RuntimeError(f"it is not loaded. Run {_REINSTALL_JAX}")
+        raise RuntimeError(f"it is not loaded. {_reinstalling_jax()}")
     if len(folders) > 1:
         raise RuntimeError(
             f"parts of two copies are loaded, from {' and '.join(folders)}. "
@@ -67,10 +73,11 @@ def _cudnn() -> str:
 
 
 def _nvrtc() -> str:
-    if refusal := compiler.refusal(current().capability):
+    if refusal := compiler.refusal(current()):
+        cure = "Update it" if current().driver < compiler.OLDEST_DRIVER else _reinstalling_jax()
         raise RuntimeError(
             f"{refusal}. jaxdnn's own convolutions, norms and fused activations cannot be compiled,"
-            f" so cuDNN and XLA run in their place, more slowly. Run {_REINSTALL_JAX}"
+            f" so cuDNN and XLA run in their place, more slowly. {cure}"
         )
     return f"{compiler.version()}, which keeps its kernels in {disk_cache.folder()}"
 

@@ -11,6 +11,7 @@ namespace jaxdnn::cuda {
 template <typename... Parameters>
 void Launch(const Call& call, void (*kernel)(Parameters...), const Grid& grid,
             std::decay_t<Parameters>... arguments) {
+  if (call.only_loads) return LoadKernel(reinterpret_cast<const void*>(kernel));
   void* pointers[] = {&arguments...};
   LaunchKernel(reinterpret_cast<const void*>(kernel), grid, pointers, StreamOf(call));
 }

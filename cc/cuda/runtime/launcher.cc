@@ -79,12 +79,10 @@ const void* Kernel(const Call& call, int index, int64_t key, Compiler compile) {
   const RelaxedCapture relaxed;
   cudaLibrary_t library;
   cudaKernel_t kernel;
-  cudaFuncAttributes attributes;
   JAXDNN_CUDA(cudaLibraryLoadData, &library, cubin.data(), nullptr, nullptr, 0, nullptr, nullptr,
               0);
   JAXDNN_CUDA(cudaLibraryEnumerateKernels, &kernel, 1, library);
-  // Asking about a kernel loads it, which the driver would otherwise put off until the launch.
-  JAXDNN_CUDA(cudaFuncGetAttributes, &attributes, static_cast<const void*>(kernel));
+  LoadKernel(kernel);
   std::lock_guard lock(loaded.mutex);
   return loaded.kernels.emplace(key, kernel).first->second;
 }

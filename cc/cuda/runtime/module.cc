@@ -19,7 +19,25 @@ namespace {
 
 namespace nb = nanobind;
 
-using CudaTargets = Targets<Role::kCudaExecute>;
+// `preloads` has the initialize stages for a process with several GPUs, by the target's name.
+struct CudaTargets : Targets<Role::kCudaExecute> {
+  explicit CudaTargets(nb::module_& module) : Targets(module) {
+    module.attr("preloads") = preloads;
+  }
+
+  nb::dict preloads;
+};
+
+template <Stage kExecute>
+void Preload(const Call& call) {
+  cuda::LoadKernelsOf(kExecute, call);
+}
+
+template <Stage kExecute>
+void AddKernel(CudaTargets& targets, const char* name) {
+  targets.Add<kExecute>(name);
+  targets.preloads[name] = Capsule<Preload<kExecute>, Role::kCudaInitialize>();
+}
 
 std::map<std::string, const cudnn::GraphOp*> graph_ops;
 
@@ -34,6 +52,8 @@ void AddGraph(CudaTargets& targets) {
   graph_ops[name] = &kOp;
   targets.Add<OnGraph<cudnn::Execute, kOp>>(name.c_str())["initialize"] =
       Capsule<OnGraph<cudnn::Prepare, kOp>, Role::kCudaInitialize>();
+  targets.preloads[name.c_str()] =
+      Capsule<OnGraph<cudnn::PrepareReplica, kOp>, Role::kCudaInitialize>();
 }
 
 template <Stage kExecute>
@@ -98,7 +118,11 @@ std::optional<std::pair<float, int64_t>> Trial(int device, const std::string& ta
 
 std::map<std::string, int> Hardware(int device) {
   const cuda::DeviceScope scope(device);
-  return {{"capability", cuda::ComputeCapability()},
+  int driver;
+  JAXDNN_CUDA(cudaDriverGetVersion, &driver);
+  return {{"driver", driver},
+          {"has_grid_barrier", cuda::HasGridBarrier()},
+          {"capability", cuda::ComputeCapability()},
           {"multiprocessors", cuda::CurrentDevice().multiprocessors},
           {"shared_bytes", cuda::CurrentDevice().shared_bytes},
           {"l2_bytes", cuda::CurrentDevice().l2_bytes},
@@ -157,27 +181,27 @@ std::map<std::string, std::string> Versions() {
 NB_MODULE(_cuda, module) {
   using namespace jaxdnn;
   CudaTargets targets(module);
-  targets.Add<cuda::Conv>("jaxdnn_conv");
-  targets.Add<cuda::ConvDw>("jaxdnn_conv_dw");
-  targets.Add<cuda::ConvDx>("jaxdnn_conv_dx");
-  targets.Add<cuda::CrossEntropy>("jaxdnn_cross_entropy");
-  targets.Add<cuda::CrossEntropyGrad>("jaxdnn_cross_entropy_grad");
-  targets.Add<cuda::GridSample>("jaxdnn_grid_sample");
-  targets.Add<cuda::GridSampleGrad>("jaxdnn_grid_sample_grad");
-  targets.Add<cuda::Im2col>("jaxdnn_im2col");
-  targets.Add<cuda::LayerNorm>("jaxdnn_layer_norm");
-  targets.Add<cuda::LayerNormGrad>("jaxdnn_layer_norm_grad");
-  targets.Add<cuda::Map>("jaxdnn_map");
-  targets.Add<cuda::MaxPool>("jaxdnn_max_pool");
-  targets.Add<cuda::MaxPoolGrad>("jaxdnn_max_pool_grad");
-  targets.Add<cuda::MaxUnpool>("jaxdnn_max_unpool");
-  targets.Add<cuda::MaxUnpoolGrad>("jaxdnn_max_unpool_grad");
-  targets.Add<cuda::Optimize>("jaxdnn_optimize");
-  targets.Add<cuda::Reduce>("jaxdnn_reduce");
-  targets.Add<cuda::Resample>("jaxdnn_resample");
-  targets.Add<cuda::Softmax>("jaxdnn_softmax");
-  targets.Add<cuda::SoftmaxGrad>("jaxdnn_softmax_grad");
-  targets.Add<cuda::Transpose>("jaxdnn_transpose");
+  AddKernel<cuda::Conv>(targets, "jaxdnn_conv");
+  AddKernel<cuda::ConvDw>(targets, "jaxdnn_conv_dw");
+  AddKernel<cuda::ConvDx>(targets, "jaxdnn_conv_dx");
+  AddKernel<cuda::CrossEntropy>(targets, "jaxdnn_cross_entropy");
+  AddKernel<cuda::CrossEntropyGrad>(targets, "jaxdnn_cross_entropy_grad");
+  AddKernel<cuda::GridSample>(targets, "jaxdnn_grid_sample");
+  AddKernel<cuda::GridSampleGrad>(targets, "jaxdnn_grid_sample_grad");
+  AddKernel<cuda::Im2col>(targets, "jaxdnn_im2col");
+  AddKernel<cuda::LayerNorm>(targets, "jaxdnn_layer_norm");
+  AddKernel<cuda::LayerNormGrad>(targets, "jaxdnn_layer_norm_grad");
+  AddKernel<cuda::Map>(targets, "jaxdnn_map");
+  AddKernel<cuda::MaxPool>(targets, "jaxdnn_max_pool");
+  AddKernel<cuda::MaxPoolGrad>(targets, "jaxdnn_max_pool_grad");
+  AddKernel<cuda::MaxUnpool>(targets, "jaxdnn_max_unpool");
+  AddKernel<cuda::MaxUnpoolGrad>(targets, "jaxdnn_max_unpool_grad");
+  AddKernel<cuda::Optimize>(targets, "jaxdnn_optimize");
+  AddKernel<cuda::Reduce>(targets, "jaxdnn_reduce");
+  AddKernel<cuda::Resample>(targets, "jaxdnn_resample");
+  AddKernel<cuda::Softmax>(targets, "jaxdnn_softmax");
+  AddKernel<cuda::SoftmaxGrad>(targets, "jaxdnn_softmax_grad");
+  AddKernel<cuda::Transpose>(targets, "jaxdnn_transpose");
 
   AddGraph<cudnn::kConv>(targets);
   AddGraph<cudnn::kConvDx>(targets);

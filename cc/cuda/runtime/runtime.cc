@@ -14,7 +14,8 @@ const char* Cure(cudaError_t status) {
              "JAXDNN_CUDA_ARCHITECTURES set";
     case cudaErrorInsufficientDriver:
     case cudaErrorUnsupportedPtxVersion:
-      return ". Update NVIDIA's driver to one for the CUDA that built jaxdnn";
+      return ". Update NVIDIA's driver to one for the CUDA that built jaxdnn. For a driver before "
+             "580, build jaxdnn with nvcc 12.8 or 12.9";
     case cudaErrorMemoryAllocation:
       return ". Leave more of the GPU's memory free, with a lower XLA_PYTHON_CLIENT_MEM_FRACTION";
     default:
@@ -59,6 +60,20 @@ int ComputeCapability() {
          AttributeOfCurrentDevice(cudaDevAttrComputeCapabilityMinor);
 }
 
+// Under MPS it is not allowed in a conditional graph's body, where XLA puts lax.cond's branches.
+bool HasGridBarrier() {
+  int under_mps = 0;
+  if (cudaDeviceGetAttribute(&under_mps, cudaDevAttrMpsEnabled, CurrentDevice().ordinal)) {
+    cudaGetLastError();  // A driver before CUDA 12.3 does not know that attribute.
+  }
+  return !under_mps && AttributeOfCurrentDevice(cudaDevAttrCooperativeLaunch);
+}
+
+void LoadKernel(const void* kernel) {
+  cudaFuncAttributes attributes;
+  JAXDNN_CUDA(cudaFuncGetAttributes, &attributes, kernel);
+}
+
 void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream) {
   if (grid.blocks.x == 0 || grid.blocks.y == 0 || grid.blocks.z == 0) return;
   if (grid.shared_bytes > 48 * 1024) {
@@ -81,14 +96,19 @@ void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaSt
   JAXDNN_CUDA(cudaLaunchKernelExC, &config, kernel, arguments);
 }
 
+void LoadKernelsOf(Stage stage, Call call) {
+  call.only_loads = true;
+  stage(call);
+}
+
 void CopyUnlessAliased(const Call& call, const Buffer& from, const Buffer& to) {
-  if (from.data == to.data) return;
+  if (call.only_loads || from.data == to.data) return;
   JAXDNN_CUDA(cudaMemcpyAsync, to.data, from.data, call.instances * to.bytes(),
               cudaMemcpyDeviceToDevice, StreamOf(call));
 }
 
 void Fill(const Call& call, const Buffer& buffer, int byte) {
-  if (const int64_t bytes = call.instances * buffer.bytes()) {
+  if (const int64_t bytes = call.instances * buffer.bytes(); bytes && !call.only_loads) {
     JAXDNN_CUDA(cudaMemsetAsync, buffer.data, byte, bytes, StreamOf(call));
   }
 }

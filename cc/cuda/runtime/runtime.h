@@ -60,6 +60,9 @@ int AttributeOfCurrentDevice(cudaDeviceAttr attribute);
 // Such as 86, for what concerns other libraries' code.
 int ComputeCapability();
 
+// Whether a cooperative launch is allowed wherever XLA may put it.
+bool HasGridBarrier();
+
 // Makes a device current outside a handler, and restores the caller's afterwards.
 class DeviceScope {
  public:
@@ -94,7 +97,13 @@ struct Grid {
   dim3 cluster = 1;
 };
 
+// The driver would otherwise put that off until the first launch.
+void LoadKernel(const void* kernel);
+
 void LaunchKernel(const void* kernel, const Grid& grid, void** arguments, cudaStream_t stream);
+
+// Loads the kernels that a stage would launch for this call.
+void LoadKernelsOf(Stage stage, Call call);
 
 // XLA normally gives an operand and the result that overwrites it the same memory.
 void CopyUnlessAliased(const Call& call, const Buffer& from, const Buffer& to);

@@ -73,7 +73,8 @@ __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp
     for (int phase = 0; phase < kPhases; ++phase) {
       ForEachStep(p, phase, [&](Step step) {
         Filling filling = {ring.Reserve(), warp};
-        const int channel = ((kBySample ? 0 : blockIdx.z) * p.slabs + step.slab) * Source::kChannels;
+        const int channel =
+            ((kBySample ? 0 : blockIdx.z) * p.slabs + step.slab) * Source::kChannels;
         if (step.StartsPatch(p)) {
           patch = NextPatch(patch);
           p.source.Load(filling, patch, kPixelTable, corner, part.group, channel);
