@@ -85,7 +85,8 @@ class _Program:
             traced = jax.make_jaxpr(partial(narrowed, traced, self.dtype))()
         self.advice = advice_on(self.jaxpr, traced, self.dtype)
         for each in others[:-1]:
-            traced = jax.make_jaxpr(partial(each, traced))()
+            if each.has_work(traced):
+                traced = jax.make_jaxpr(partial(each, traced))()
         return others[-1](traced)
 
 

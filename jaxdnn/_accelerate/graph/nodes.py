@@ -1,5 +1,6 @@
 """A jaxpr as a graph of values, with plain `jit`s inlined."""
 
+import functools
 import itertools
 import math
 import operator
@@ -207,6 +208,12 @@ class Graph:
         for node in self.live:
             for arg in node.args:
                 self.readers[arg].add(node)
+
+    @functools.cached_property
+    def is_channels_first(self) -> bool:
+        """Whether some plain convolution's result does not have its channels last."""
+        plain = (node for node in self.nodes if node.op == "conv_general_dilated")
+        return any(n.params["dimension_numbers"].out_spec[1] < len(n.shape) - 1 for n in plain)
 
     def call_of(self, node: Node) -> Call:
         """With what the rules have remarked on it."""

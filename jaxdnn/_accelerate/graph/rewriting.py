@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jax.extend import source_info_util
@@ -32,6 +32,14 @@ class Match:
     extras: Mapping[Node, Node] = field(default_factory=dict)
 
 
+class Matches(NamedTuple):
+    """What a pass will do to a graph."""
+
+    plan: dict[Node, Node]
+    extras: dict[Node, Node]
+    reasons: dict[Node, str]  # Why a node is left.
+
+
 Rule = Callable[[Node, Graph], Match]
 Values = dict[Node, Any]
 
@@ -44,7 +52,7 @@ class Pass:
 
     def __call__(self, jaxpr: Any, *args: Any, layers: Sequence[str] = ()) -> list[Any]:
         graph = Graph(jaxpr, args, layers)
-        plan, extras, reasons = self._match(graph)
+        plan, extras, reasons = self.match(graph)
         recipes, order = _schedule(graph, plan, extras)
         values: Values = {}
         for node in order:
@@ -69,7 +77,11 @@ class Pass:
             )
         return [values[node] for node in graph.outs]
 
-    def _match(self, graph: Graph) -> tuple[dict[Node, Node], dict[Node, Node], dict[Node, str]]:
+    def has_work(self, jaxpr: Any) -> bool:
+        """A pass traces the program again, which one that would change nothing can spare."""
+        return True
+
+    def match(self, graph: Graph) -> Matches:
         plan: dict[Node, Node] = {}
         extras: dict[Node, Node] = {}
         absorbed: set[Node] = set()
@@ -91,7 +103,7 @@ class Pass:
                 absorbed |= match.absorbed
                 extras.update(match.extras)
                 break
-        return plan, extras, reasons
+        return Matches(plan, extras, reasons)
 
     def _bind(self, eqn: Any, args: Sequence[Any], sources: Sequence[Node]) -> Any:
         """Runs an equation as it stands. Only control flow is rewritten inside."""

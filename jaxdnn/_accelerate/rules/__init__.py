@@ -4,7 +4,8 @@ The first pass replaces plain JAX ops by bare jaxdnn ops. The second gives every
 epilogue, whether it was recognised or written. The third joins ops to their neighbours. A rule
 marks what may legally fuse, and lowering decides whether that pays.
 
-Two more passes are in preview. One gives convolutions their prologues, and one their sums.
+After the first, a channels-first network takes one that moves its channels last. Two more are in
+preview. One gives convolutions their prologues, and one their sums.
 """
 
 import functools
@@ -16,6 +17,7 @@ from jaxdnn._accelerate.rules.emitted_moments import emitted_moments
 from jaxdnn._accelerate.rules.epilogue import epilogue
 from jaxdnn._accelerate.rules.hard_sigmoid import hard_sigmoid
 from jaxdnn._accelerate.rules.layer_norm import layer_norm
+from jaxdnn._accelerate.rules.layout import LAYOUT
 from jaxdnn._accelerate.rules.leftovers import unfused_reader, why_left
 from jaxdnn._accelerate.rules.moments import known_moments
 from jaxdnn._accelerate.rules.norm import norm
@@ -44,6 +46,7 @@ def _passes(preview: Preview) -> tuple[Pass, ...]:
     before = [rule for part, rule in _BEFORE_CONVOLUTIONS.items() if part in preview]
     return (
         Pass([*layer_norms, *_RECOGNISING], why_left),
+        LAYOUT,
         FUSE,
         Pass([conv_norm, shortcut, resize_concat, pool_skip, unfused_reader]),
         *[Pass(before)] * bool(before),

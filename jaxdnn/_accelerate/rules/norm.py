@@ -49,8 +49,9 @@ def _norm_of(e: Expansion, graph: Graph) -> Match:
     mean, var = poly.mean(rstd.place, rstd.over), poly.variance(rstd.place, rstd.over)
     axis, groups, leaves, evaluate = _arrangement(y.shape, rstd, scale, bias)
     absorbed = unwritten(y, e.made_from_x(), e.copies_of_x(), graph)
-    # After a convolution, the transposes into and out of the fast layout cancel with its own.
-    at = -1 if _follows_a_convolution(e.x, graph) else axis - len(y.shape)
+    # Near a convolution, the transposes into and out of the fast layout cancel with its own.
+    is_near = graph.is_channels_first or _follows_a_convolution(e.x, graph)
+    at = -1 if is_near else axis - len(y.shape)
 
     def run(x: Any, *values: Any) -> list[Array]:
         x = jnp.asarray(x, common_type(x.dtype, y.dtype)).reshape(y.shape)

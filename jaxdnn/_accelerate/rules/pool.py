@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxdnn._accelerate.graph.nodes import Graph, Node, require
 from jaxdnn._accelerate.graph.rewriting import Match
-from jaxdnn._accelerate.rules.replacing import replacing, spatial_axes
+from jaxdnn._accelerate.rules.replacing import in_layout, replacing, spatial_axes
 from jaxdnn._ops.pool.avg_pool import scaled_sum_pool
 from jaxdnn._ops.pool.max_pool import max_pool
 
@@ -23,11 +23,12 @@ def pool(root: Node, graph: Graph) -> Match:
     axes = p["window_dimensions"], p["window_strides"], p["padding"]
     layout, span = spatial_axes([axis != (1, 1, (0, 0)) for axis in zip(*axes)])
     window, stride, padding = (values[span] for values in axes)
-    options: dict[str, Any] = dict(window=window, stride=stride, padding=padding, layout=layout)
+    options: dict[str, Any] = dict(window=window, stride=stride, padding=padding)
     if node.op == "reduce_window_max":
         run = partial(max_pool, dilation=p["window_dilation"][span], **options)
-        return replacing(root, run, node.args)
+        return replacing(root, in_layout(run, layout, len(window), graph), node.args)
     require(set(p["window_dilation"]) == {1}, "its window is dilated")
     require(math.isfinite(divisor) and math.isfinite(1 / divisor))
-    match = replacing(root, partial(scaled_sum_pool, factor=1 / divisor, **options), node.args)
+    run = partial(scaled_sum_pool, factor=1 / divisor, **options)
+    match = replacing(root, in_layout(run, layout, len(window), graph), node.args)
     return Match(match.recipe, {node})

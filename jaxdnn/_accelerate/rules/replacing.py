@@ -1,12 +1,14 @@
 """What the rules that put a jaxdnn op in place of a plain one share."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 from jax import Array
 
-from jaxdnn._accelerate.graph.nodes import Node, NoMatch, require
+from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, require
 from jaxdnn._accelerate.graph.rewriting import Match
+from jaxdnn._ops.arguments import Layout
 
 
 def replacing(node: Node, run: Callable[..., Array], args: Sequence[Node]) -> Match:
@@ -18,6 +20,16 @@ def replacing(node: Node, run: Callable[..., Array], args: Sequence[Node]) -> Ma
     (result,) = traced.out_avals
     require((result.shape, result.dtype) == (node.shape, node.dtype), "its result has another type")
     return Match(Node("recognised", args, run=run))
+
+
+def in_layout(
+    op: Callable[..., Array], layout: str, spatial: int, graph: Graph
+) -> Callable[..., Array]:
+    """Among channels-first convolutions, an op runs channels last as they do."""
+    if not graph.is_channels_first:
+        return partial(op, layout=layout)
+    order = Layout(layout == "channels_first", spatial)
+    return lambda x: order.from_last(op(order.to_last(x), layout="channels_last"))
 
 
 def spatial_axes(active: list[bool]) -> tuple[str, slice]:

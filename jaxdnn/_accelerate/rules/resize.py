@@ -9,7 +9,7 @@ import jax
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, reachable, require
 from jaxdnn._accelerate.graph.rewriting import Match
 from jaxdnn._accelerate.graph.templates import template, unify
-from jaxdnn._accelerate.rules.replacing import replacing, spatial_axes
+from jaxdnn._accelerate.rules.replacing import in_layout, replacing, spatial_axes
 from jaxdnn._ops.pool.resize import resize as resize_op
 
 # The method and antialias of `jax.image.resize`, and our method. Without antialias, PyTorch's cubic
@@ -36,7 +36,8 @@ def _nearest_is_certain(old: int, new: int) -> bool:
 
 def resize(node: Node, graph: Graph) -> Match:
     x, options = as_resize(node)
-    return replacing(node, partial(resize_op, **options), [x])
+    layout, spatial = options.pop("layout"), len(options["size"])
+    return replacing(node, in_layout(partial(resize_op, **options), layout, spatial, graph), [x])
 
 
 def as_resize(node: Node) -> tuple[Node, dict[str, Any]]:
