@@ -32,6 +32,7 @@ class Preview(enum.Flag):
     NORM_MOMENTS = enum.auto()
     NORM_PROLOGUES = enum.auto()
     LAYER_NORM = enum.auto()
+    DENSE = enum.auto()
 
 
 @dataclass(frozen=True)

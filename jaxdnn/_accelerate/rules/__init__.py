@@ -13,6 +13,7 @@ import functools
 from jaxdnn._accelerate.graph.rewriting import Pass
 from jaxdnn._accelerate.rules.conv_norm import conv_norm
 from jaxdnn._accelerate.rules.convolution import convolution
+from jaxdnn._accelerate.rules.dense import dense
 from jaxdnn._accelerate.rules.emitted_moments import emitted_moments
 from jaxdnn._accelerate.rules.epilogue import epilogue
 from jaxdnn._accelerate.rules.hard_sigmoid import hard_sigmoid
@@ -33,6 +34,7 @@ from jaxdnn._core.settings import Preview
 
 FUSE = Pass([epilogue])
 _RECOGNISING = upsampled_convolution, convolution, pool, resize, hard_sigmoid, norm
+_ALSO_RECOGNISING = {Preview.LAYER_NORM: layer_norm, Preview.DENSE: dense}
 _BEFORE_CONVOLUTIONS = {
     Preview.NORM_PROLOGUES: norm_prologue,
     Preview.CONV_FUSION: function_prologue,
@@ -42,10 +44,10 @@ _BEFORE_CONVOLUTIONS = {
 
 @functools.cache  # A program is cached by its passes.
 def _passes(preview: Preview) -> tuple[Pass, ...]:
-    layer_norms = [layer_norm] * (Preview.LAYER_NORM in preview)
+    first = [rule for part, rule in _ALSO_RECOGNISING.items() if part in preview]
     before = [rule for part, rule in _BEFORE_CONVOLUTIONS.items() if part in preview]
     return (
-        Pass([*layer_norms, *_RECOGNISING], why_left),
+        Pass([*first, *_RECOGNISING], why_left),
         LAYOUT,
         FUSE,
         Pass([conv_norm, shortcut, resize_concat, pool_skip, unfused_reader]),

@@ -16,7 +16,7 @@ from jaxdnn._core.op import Op, own
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import adjoint
 from jaxdnn._fusion.activation import Activation
-from jaxdnn._fusion.chain import Chain
+from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.evaluation import evaluate
 from jaxdnn._fusion.peeling import fixed_form, unless_plain_ending
 from jaxdnn._nvrtc.launch import Target
@@ -25,6 +25,7 @@ from jaxdnn._ops import activation as activations
 from jaxdnn._ops import columns
 from jaxdnn._ops.activation import ActivationLike
 from jaxdnn._ops.arguments import Checker, like, wide_type, widen
+from jaxdnn._ops.norm import short_rows
 from jaxdnn._ops.norm.definition import moments
 from jaxdnn._ops.rows import Rows, leading_ndim, native_rows
 
@@ -39,6 +40,10 @@ class LayerNormSpec:
     @property
     def activation(self) -> Activation:
         return fixed_form(self.epilogue).activation
+
+    @property
+    def backward(self) -> Step:
+        return adjoint.adjoint(self.epilogue, ("residual",))
 
     def refusal(self, epilogue: Chain) -> str:
         """Why `accelerate` may not give it this epilogue."""
@@ -73,8 +78,7 @@ def _saves(spec: LayerNormSpec, operands: Arrays) -> str:
 def _gradient_definition(spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
     moving = {name: a[name] for name in ("x", "scale", "bias") if name in a}
     z, pull_back = jax.vjp(lambda m: _normalise(spec, Arrays(a | m))[0], moving)
-    backward = adjoint.adjoint(spec.epilogue, ("residual",))
-    dz, gradients = evaluate(backward, a.dy, a | {adjoint.INPUT.label: z})
+    dz, gradients = evaluate(spec.backward, a.dy, a | {adjoint.INPUT.label: z})
     return gradients | {f"d{name}": value for name, value in pull_back(dz)[0].items()}
 
 
@@ -89,11 +93,13 @@ def _attributes(site: Site, spec: LayerNormSpec) -> dict[str, Any]:
 
 
 def _native(site: Site, spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
-    attributes = _attributes(site, spec)
     rows = native_rows(site, a.x, spec.axes)
     operands, statistic = _operands(rows, a), like([rows.count], wide_type(a.x.dtype))
-    results = dict(y=operands["x"], mean=statistic, rstd=statistic)
-    out = site.run("layer_norm", operands, results, eps=spec.eps, **attributes)
+    if short_rows.takes(site, operands["x"]):
+        out = short_rows.normalise(site, operands, spec.epilogue.whole, spec.eps, not spec.rms)
+    else:
+        results = dict(y=operands["x"], mean=statistic, rstd=statistic)
+        out = site.run("layer_norm", operands, results, eps=spec.eps, **_attributes(site, spec))
     return {k: (rows.restore if k == "y" else rows.restore_reduced)(v) for k, v in out.items()}
 
 
@@ -109,26 +115,36 @@ def _sum_columns(site: Site, a: Mapping[str, Array], sums: Mapping[str, Any]) ->
     return columns.run(site, _SUMS, "norm/layer_norm_sums", work, a, sums, {}, fields)
 
 
-def _native_gradient(site: Site, spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
-    attributes = _attributes(site, spec)
-    rows = native_rows(site, a.x, spec.axes)
-    operands = _operands(rows, a)
+def _gradients_of_any_rows(
+    site: Site, spec: LayerNormSpec, operands: Mapping[str, Array]
+) -> dict[str, Array]:
+    x = operands["x"]
     names = ("dscale", "dbias") if site.wants("dscale") or site.wants("dbias") else ()
-    sums = dict.fromkeys(names, like([rows.width], wide_type(a.x.dtype)))
+    sums = dict.fromkeys(names, like(x.shape[1:], wide_type(x.dtype)))
     out = site.run(
         "layer_norm_grad",
         operands,
-        dict(dx=operands["x"], dz=operands["x"] if spec.activation else None)
-        | (sums if site.platform == "cpu" else {}),
-        **attributes,
+        dict(dx=x, dz=x if spec.activation else None) | (sums if site.platform == "cpu" else {}),
+        **_attributes(site, spec),
     )
+    dz = out.pop("dz", operands["dy"])
     if sums and site.platform == "cuda":
         saved = {name: operands[name] for name in ("x", "mean", "rstd")}
-        out |= _sum_columns(site, saved | dict(dz=out.get("dz", operands["dy"])), sums)
-    features = [a.x.shape[axis] for axis in spec.axes]
-    gradients = {name: site.shards.sum(out[name]).reshape(features) for name in names}
-    dresidual = rows.restore(out["dz"]) if spec.activation else a.dy
-    return gradients | dict(dx=rows.restore(out["dx"]), dresidual=dresidual)
+        out |= _sum_columns(site, saved | dict(dz=dz), sums)
+    return out | dict(dresidual=dz)
+
+
+def _native_gradient(site: Site, spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
+    rows = native_rows(site, a.x, spec.axes)
+    operands, features = _operands(rows, a), [a.x.shape[axis] for axis in spec.axes]
+    if short_rows.takes(site, operands["x"]):
+        out = short_rows.gradients(site, operands, spec.backward, not spec.rms)
+    else:
+        out = _gradients_of_any_rows(site, spec, operands)
+    return {
+        name: rows.restore(v) if v.ndim == 2 else site.shards.sum(v).reshape(features)
+        for name, v in out.items()
+    }
 
 
 def _labels(spec: LayerNormSpec, name: str, ndim: int) -> Sequence[int]:

@@ -19,7 +19,7 @@ from jaxdnn._ops.arguments import like
 from jaxdnn._ops.norm.definition import NormSpec
 from jaxdnn._ops.norm.natives import Kernels, Small
 
-_FORWARD, _BACKWARD = Target("norm"), Target("norm_grad")
+FORWARD, BACKWARD = Target("norm"), Target("norm_grad")
 
 
 class OnGpu(Kernels):
@@ -66,7 +66,7 @@ class OnGpu(Kernels):
         fields["epilogue"] = program.parameter("Epilogue")
         constants = dict(kMeasures=not stats)
         out = columns.run(
-            self.site, _FORWARD, "norm/norm", work, operands, results, constants, fields
+            self.site, FORWARD, "norm/norm", work, operands, results, constants, fields
         )
         return out | {name: view.restore_full(out[name]) for name in program.results}
 
@@ -89,7 +89,7 @@ class OnGpu(Kernels):
         fields |= dict(sums=pointers("A", program.sums), prologue=program.parameter("Prologue"))
         constants = dict(kSums=sums, kFrozen=self.spec.frozen, kKeepsDz=keeps_dz)
         out = columns.run(
-            self.site, _BACKWARD, "norm/norm_grad", work, operands, results, constants, fields
+            self.site, BACKWARD, "norm/norm_grad", work, operands, results, constants, fields
         )
         out |= {name: view.restore_full(out[name]) for name in full}
         out |= {name: out[name].sum(0).reshape(view.features) for name in program.sums}

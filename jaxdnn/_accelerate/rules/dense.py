@@ -1,0 +1,34 @@
+"""A dense layer over an image's pixels becomes a 1x1 convolution, which can fuse its neighbours.
+
+Products over tokens, as in attention, and small ones are left to XLA.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxdnn._accelerate.graph.nodes import Graph, Node, require
+from jaxdnn._accelerate.graph.rewriting import Match
+from jaxdnn._accelerate.rules.replacing import replacing
+from jaxdnn._ops.conv.api import conv
+from jaxdnn._ops.conv.spec import VECTOR
+
+# Below this, an H100's pass over the result takes less time than a launch.
+_FEWEST_ELEMENTS = 2**22
+
+
+def dense(root: Node, graph: Graph) -> Match:
+    require(root.op == "dot_general" and root.dtype.itemsize == 2)
+    (x, w), spatial = root.args, len(root.shape) - 2
+    require(spatial in (2, 3) and len(w.shape) == 2 and x.dtype == w.dtype == root.dtype)
+    require(root.params["dimension_numbers"] == (((spatial + 1,), (0,)), ((), ())))
+    require(not any(size % VECTOR for size in w.shape) and root.size >= _FEWEST_ELEMENTS)
+    require(not any(w.aval.sharding.spec))
+    precision = root.params["precision"] or jax.lax.Precision.DEFAULT
+
+    def run(x: Any, w: Any) -> Array:
+        return conv(x, jnp.reshape(w, (*[1] * spatial, *w.shape)), precision=precision)
+
+    return replacing(root, run, root.args)
