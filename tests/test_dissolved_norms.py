@@ -18,7 +18,7 @@ from accelerated import jitter, recognised, results
 from jaxdnn._core import device, settings
 from jaxdnn._ops.conv import kernel
 from jaxdnn._ops.conv.candidates import implicit_gemm
-from support import cases, in_float64, normal, only_candidates, strictly
+from support import assert_close, cases, in_float64, normal, only_candidates, strictly
 from test_nvrtc import collected
 
 pytestmark = pytest.mark.usefixtures("as_users_write", "in_preview")
@@ -57,6 +57,11 @@ def dense_block(m, x):
     return x
 
 
+def squeeze_and_excitation(m, x):
+    y = nn.silu(m.batch_norm(m.conv(x)))
+    return m.conv(y * nn.sigmoid(m.embedded(y)), window=1)
+
+
 def snake_unit(m, x):
     a = m.param("alpha", nn.initializers.ones, (16,)).astype(x.dtype)
     return x + m.conv(x + jnp.sin(a * x) ** 2 / a)
@@ -93,6 +98,10 @@ NETWORKS = {
     "a gate": (
         lambda m, x: m.conv(x * nn.sigmoid(m.embedded(x)), window=1),
         {"conv+prologue+bias": 1},
+    ),
+    "squeeze-and-excitation": (
+        squeeze_and_excitation,
+        {"conv+bias+sums": 1, "conv+prologue+bias": 1},
     ),
     "drop path": (
         lambda m, x: x + m.conv(x) / 0.75 * (jnp.arange(len(x)) > 0)[:, None, None, None],
@@ -147,6 +156,18 @@ def test_it_is_marked_and_keeps_its_meaning(name):
     assert_as_good_as_plain(name, results(fast, args, strictly), args)
 
 
+def test_a_dense_layer_over_pixels_takes_its_gelu_and_others_are_left():
+    def layer(x, w, bias):
+        return nn.gelu(x @ w.astype(x.dtype) + bias.astype(x.dtype), approximate=False)
+
+    x, w, bias = normal(8, 64, 64, 8, dtype="bfloat16"), normal(8, 128, scale=0.3), normal(128)
+    fast = jaxdnn.accelerate(layer)
+    assert recognised(fast, x, w, bias) == {"conv+bias+gelu": 1}
+    assert_close(jax.jit(fast)(x, w, bias), in_float64(layer, x, w, bias), 8e-3)
+    with pytest.warns(jaxdnn.AccelerateWarning):
+        assert not recognised(fast, x[:7], w, bias) + recognised(fast, x.reshape(8, -1, 8), w, bias)
+
+
 def test_out_of_preview_the_norms_stay():
     name = "a residual block"
     with settings.previewing(settings.Preview(0)):
@@ -158,8 +179,14 @@ def test_out_of_preview_the_norms_stay():
 @cases(
     "name",
     [
-        pytest.param(name, marks=pytest.mark.exhaustive if i > 1 else pytest.mark.slow)
-        for i, name in enumerate(["a residual block", "a diffusion block", "a dense block"])
+        *(
+            pytest.param(n, marks=pytest.mark.slow)
+            for n in ("a residual block", "a diffusion block")
+        ),
+        *(
+            pytest.param(n, marks=pytest.mark.exhaustive)
+            for n in ("a dense block", "squeeze-and-excitation")
+        ),
     ],
 )
 def test_on_the_gpus_kernels(name, monkeypatch):
@@ -221,7 +248,7 @@ def rematerialised(f, args, jit=jax.jit):
 
 @pytest.mark.slow
 @cases("measure", [penalty, forward_mode, ensemble, stacked, rematerialised])
-@cases("name", ["a diffusion block", "a dense block"])
+@cases("name", ["a diffusion block", "a dense block", "squeeze-and-excitation"])
 def test_the_transforms(name, measure):
     args = arguments(name)
     got = measure(jaxdnn.accelerate(applied(name)), args, strictly)
@@ -230,7 +257,7 @@ def test_the_transforms(name, measure):
 
 @pytest.mark.slow
 @cases("how", ["auto", "explicit", "explicit rows", "shard_map"])
-@cases("name", ["a residual block", "a diffusion block", "a dense block"])
+@cases("name", ["a residual block", "a diffusion block", "a dense block", "squeeze-and-excitation"])
 def test_statistics_span_the_shards(name, how):
     kind = jax.sharding.AxisType.Explicit if "explicit" in how else jax.sharding.AxisType.Auto
     mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu")[:2])

@@ -4,13 +4,15 @@ The tensor between the two is then neither written nor kept for the backward pas
 """
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import jax
 from jax import Array, lax
 
-from jaxdnn._accelerate.algebra.expansion import unwritten
+from jaxdnn._accelerate.algebra.expansion import keeps_precision, unwritten
 from jaxdnn._accelerate.algebra.expressions import Builder, functions, is_elementwise
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, View, require
 from jaxdnn._accelerate.graph.rewriting import Match, Redirecting
@@ -18,6 +20,7 @@ from jaxdnn._accelerate.rules.moments import statistics_of, training_norm
 from jaxdnn._accelerate.rules.producer import Producer
 from jaxdnn._accelerate.rules.shortcut import handing_on, has_later_readers
 from jaxdnn._fusion.chain import Chain, unused
+from jaxdnn._fusion.evaluation import evaluate
 from jaxdnn._fusion.expression import Z, channel, sample
 
 
@@ -53,55 +56,91 @@ def _starting_with(
     return Node("fused", [z, *(conv.operands[name] for name in own), *sources], run=run)
 
 
+def _function_of(
+    z: Node, inside: set[Node], conv: Producer, view: View, taken: Collection[str]
+) -> tuple[Chain, Builder]:
+    """What leads from `z` to the convolution's input."""
+    value, x = view.source, conv.operands["x"]
+    require((z.shape, z.dtype) == (value.shape, value.dtype))
+    unwritten(value, inside, set(), conv.graph)
+    builder = Builder(taken, x.shape[0], x.shape[-1], value.dtype)
+    batch_axis = view.axis_of_source(0) if conv.call.batch_ndim == 1 else None
+    function = builder.function(value, z, view.axis_of_source(-1), batch_axis)
+    return Chain() if function is Z else Chain.of(function), builder
+
+
+def _arrays(builder: Builder, *values: Any) -> dict[str, Array]:
+    return builder.arrays(dict(zip(builder.leaves.values(), values)))
+
+
 def function_prologue(root: Node, graph: Graph) -> Match:
     conv, view = _convolution(root, graph)
     for z, inside in reversed([*functions(view.source)]):
         with contextlib.suppress(NoMatch):
-            return _function_of(z, inside, conv, view)
+            # XLA would compute the function along with a z that nothing else reads.
+            require(not is_elementwise(z) or not graph.readers[z] <= inside)
+            chain, builder = _function_of(z, inside, conv, view, conv.operands)
+            require(chain)
+            arrays = partial(_arrays, builder)
+            return Match(_starting_with(conv, view, chain, z, [*builder.leaves], arrays), inside)
     raise NoMatch
-
-
-def _function_of(z: Node, inside: set[Node], conv: Producer, view: View) -> Match:
-    value, graph, x = view.source, conv.graph, conv.operands["x"]
-    require((z.shape, z.dtype) == (value.shape, value.dtype))
-    # XLA would compute the function along with a z that nothing else reads, and never store z.
-    require(not is_elementwise(z) or not graph.readers[z] <= inside)
-    absorbed = unwritten(value, inside, set(), graph) | {value}
-    builder = Builder(conv.operands, x.shape[0], x.shape[-1], value.dtype)
-    batch_axis = view.axis_of_source(0) if conv.call.batch_ndim == 1 else None
-    function = builder.function(value, z, view.axis_of_source(-1), batch_axis)
-    require(function is not Z)
-    arrays = lambda *values: builder.arrays(dict(zip(builder.leaves.values(), values)))
-    recipe = _starting_with(conv, view, Chain.of(function), z, [*builder.leaves], arrays)
-    return Match(recipe, absorbed)
 
 
 def norm_prologue(root: Node, graph: Graph) -> Match:
     """The norm becomes its statistics, a little arithmetic on those, and an affine map."""
     conv, view = _convolution(root, graph)
-    norm = training_norm(view.source, graph)
-    spec, z = norm.call.spec, norm.operands["x"]
-    require(not spec.epilogue.batched and view.axis_of_source(-1) == len(z.shape) - 1)
+    for y, inside in [(view.source, set[Node]()), *functions(view.source)]:
+        with contextlib.suppress(NoMatch):
+            return _dissolved(training_norm(y, graph), inside, conv, view)
+    raise NoMatch
+
+
+def _sum_by(reader: Node | None, graph: Graph) -> Node:
+    """Squeeze-and-excitation sums a norm's result, perhaps in a wider type."""
+    if reader and keeps_precision(reader, reader.args[0].dtype) and len(graph.readers[reader]) == 1:
+        (reader,) = graph.readers[reader]
+    if not reader or reader.op != "reduce_sum":
+        raise NoMatch
+    return reader
+
+
+@partial(jax.checkpoint, static_argnums=(0, 1))  # Or the backward pass would keep whole tensors.
+def _summed(chain: Chain, axes: tuple[int, ...], z: Array, operands: dict[str, Array]) -> Array:
+    """XLA makes one pass of this, which writes nothing large."""
+    return evaluate(chain.whole, z, operands, spatial=z.ndim - 2)[0].sum(axes)
+
+
+def _dissolved(norm: Producer, inside: set[Node], conv: Producer, view: View) -> Match:
+    """`inside` has the nodes of a function between the norm and the convolution, such as a gate."""
+    graph, spec, y, z = norm.graph, norm.call.spec, norm.value, norm.operands["x"]
+    require(y is norm.result and not spec.epilogue.batched)
+    require(view.axis_of_source(-1) == len(z.shape) - 1)
     require(not spec.groups or (conv.call.batch_ndim == 1 and view.axis_of_source(0) == 0))
+    sums = [_sum_by(reader, graph) for reader in graph.readers[y] - inside] if inside else []
     own = [name for name in norm.operands if name != "x"]
     chain, names = spec.epilogue.apart_from(conv.operands)
     gain, offset = (unused(name, [*conv.operands, *chain.operands]) for name in ("gain", "offset"))
     leaf = sample if spec.groups else channel
+    chain = Chain.of(Z * leaf(gain), Z + leaf(offset)) + chain
+    function, builder = _function_of(y, inside, conv, view, [*conv.operands, *chain.operands])
 
-    def operands_from(statistics: tuple[Array, Array], *values: Array) -> dict[str, Array]:
+    def affine(statistics: tuple[Array, Array], *values: Array) -> dict[str, Array]:
         (mean, var), given = statistics, dict(zip(own, values))
         factor = lax.rsqrt(var + spec.eps) * given.get("scale", 1)
-        affine = {gain: factor, offset: given.get("bias", 0) - mean * factor}
-        return affine | {new: given[old] for old, new in names.items()}
-
-    statistics = statistics_of(norm, tracked=True)
-    sources = [statistics, *(norm.operands[name] for name in own)]
-    affine = Chain.of(Z * leaf(gain), Z + leaf(offset))
-    recipe = _starting_with(conv, view, affine + chain, z, sources, operands_from)
+        operands = {gain: factor, offset: given.get("bias", 0) - mean * factor}
+        return operands | {new: given[old] for old, new in names.items()}
 
     def results(pair: tuple[Array, Array]) -> list[Any]:
         known = dict(zip(("mean", "var"), pair if spec.tracked else lax.stop_gradient(pair)))
         return [known.get(name) for name in norm.call.results]
 
+    def total(node: Node, z: Array, operands: dict[str, Array]) -> Array:
+        return _summed(chain, tuple(node.params["axes"]), z, operands).astype(node.dtype)
+
+    statistics = statistics_of(norm, tracked=True)
+    of_norm = Node("joined", [statistics, *(norm.operands[name] for name in own)], run=affine)
+    arrays = lambda operands, *values: operands | _arrays(builder, *values)
+    recipe = _starting_with(conv, view, chain + function, z, [of_norm, *builder.leaves], arrays)
     others = norm.other_results(Node("joined", [statistics], run=results))
-    return Match(recipe, {norm.node, norm.result}, others)
+    others |= {node: Node("joined", [z, of_norm], run=partial(total, node)) for node in sums}
+    return Match(recipe, {norm.node, norm.result, *inside}, others)
