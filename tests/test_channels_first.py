@@ -6,6 +6,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
@@ -180,6 +181,41 @@ def test_what_lies_between_two_convolutions_keeps_its_axes(name):
 
     with jax.default_matmul_precision("highest"):
         check(fn, (WEIGHT, normal(*CUBE)))
+
+
+@pytest.mark.slow
+@cases("seed", range(12))
+def test_random_programs_between_two_convolutions(seed):
+    """Each step reads two earlier values, and any value may be a result."""
+    steps = [step for name, step in BETWEEN.items() if name not in ("pad", "slices", "joined rows")]
+    steps += [
+        lambda y, x: jnp.concatenate([y, x], 1)[:, 3:9],
+        lambda y, x: jnp.pad(y, [(0, 0), (0, 0), (1, 0), (0, 2)])[:, :, :6, 2:] - x,
+        lambda y, x: jnp.maximum(y[:, :1], x[..., 2:3]) * y,
+    ]
+
+    def fn(weight, x):
+        m, rng = Layers(weight, 1), np.random.default_rng(seed)
+        layers = [lambda y, x: m.conv(y, 6), lambda y, x: m.batch_norm(y) + x]
+        values, choices = [x, m.conv(x, 6)], steps + 3 * layers
+        for _ in range(8):
+            step, other = (each[rng.integers(len(each))] for each in (choices, values))
+            values.append(jnp.tanh(step(values[-1], other) / 4))
+        return m.conv(values[-1], 6), values[rng.integers(len(values))]
+
+    with jax.default_matmul_precision("highest"):
+        check(fn, (WEIGHT, normal(*CUBE)), tolerance=1e-3)
+
+
+@pytest.mark.filterwarnings("ignore::jaxdnn.AccelerateWarning")
+def test_an_optimizer_keeps_the_layout_of_its_weights():
+    def step(weight, moment, x):
+        loss = lambda w: jnp.sin(lax.conv(x, w, (1, 1), "SAME")).sum()
+        moment = 0.9 * moment + jax.grad(loss)(weight)
+        return weight - moment, moment
+
+    jaxpr = jax.make_jaxpr(jaxdnn.accelerate(step))(*[normal(4, 8, 3, 3)] * 2, normal(5, 8, 6, 6))
+    assert [eqn.primitive.name for eqn in jaxpr.eqns[-2:]] == ["add", "sub"]
 
 
 @cases("how", ["explicit", "shard_map"])

@@ -58,12 +58,19 @@ def _long_axes(shape: Sequence[int]) -> list[int]:
     return [axis for axis, size in enumerate(shape) if size != 1]
 
 
-def _is_of_a_kernel(node: Node) -> bool:
-    """An op that was itself asked for channels first has planned with its transpositions."""
+def _is_an_ops_image(node: Node) -> bool:
     if node.op == "squeeze":
         node = node.args[0]
-    call = (node.args[0] if node.op == "get" else node).params.get("call")
-    return call is not None and not getattr(call.spec, "channels_first", False)
+    if node.op == "get":
+        node = node.args[0]
+    if not node.op.startswith("jaxdnn_"):
+        return False
+    spec = node.params["call"].spec
+    # A plain weight gradient has such a window. The optimizer after it must keep its layout.
+    if node.op == "jaxdnn_conv" and any(axis.window > axis.out for axis in spec.axes):
+        return False
+    # An op that was itself asked for channels first has planned with its transpositions.
+    return not getattr(spec, "channels_first", False)
 
 
 def _moved_operand(arg: Node, axis: int) -> tuple[Node, Callable[[Any], Any]]:
@@ -156,13 +163,13 @@ class _Layout(Pass):
             with contextlib.suppress(NoMatch):
                 require(node.eqn and node.args and node.shape and isinstance(node.size, int))
                 first = node.args[0]
-                if node.op == "transpose" and _is_of_a_kernel(first):
+                if node.op == "transpose" and _is_an_ops_image(first):
                     value = _viewed(node, _Moved(first, len(node.shape) - 1))
+                elif first in moved and only_moves(node):
+                    value = _viewed(node, moved[first])
                 else:
                     require(any(arg in moved for arg in node.args))
-                    value = (
-                        _viewed(node, moved[first]) if only_moves(node) else _computed(node, moved)
-                    )
+                    value = _computed(node, moved)
                 plan[node] = _restored(node, value)
                 if value.axis < len(node.shape) - 1:
                     moved[node] = value
