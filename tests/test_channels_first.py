@@ -211,11 +211,11 @@ def test_random_programs_between_two_convolutions(seed):
 def test_an_optimizer_keeps_the_layout_of_its_weights():
     def step(weight, moment, x):
         loss = lambda w: jnp.sin(lax.conv(x, w, (1, 1), "SAME")).sum()
-        moment = 0.9 * moment + jax.grad(loss)(weight)
+        moment = jnp.maximum(moment, jax.grad(loss)(weight))
         return weight - moment, moment
 
     jaxpr = jax.make_jaxpr(jaxdnn.accelerate(step))(*[normal(4, 8, 3, 3)] * 2, normal(5, 8, 6, 6))
-    assert [eqn.primitive.name for eqn in jaxpr.eqns[-2:]] == ["add", "sub"]
+    assert [eqn.primitive.name for eqn in jaxpr.eqns[-2:]] == ["max", "sub"]
 
 
 @cases("how", ["explicit", "shard_map"])

@@ -62,9 +62,8 @@ class Settings:
 
 
 def _previewed(text: str) -> Preview:
-    known = {name.lower(): part for name, part in Preview.__members__.items()} | {
-        "all": ~Preview(0)
-    }
+    known = {name.lower(): part for name, part in Preview.__members__.items()}
+    known["all"] = ~Preview(0)
     names = text.replace(",", " ").split()
     if unknown := set(names) - known.keys():
         raise ValueError(f"_JAXDNN_PREVIEW has {sorted(unknown)}; it takes any of {[*known]}")

@@ -94,10 +94,8 @@ def definition(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
         cpu=lambda f: _product(result, spec, True, jax.tree.map(widen, f)),
         default=lambda f: widen(_product(result, spec, False, f)),
     )
-    return (
-        early
-        | evaluate(spec.epilogue.whole.emitting(result), z, a, dtype, spatial=len(spec.axes))[1]
-    )
+    ending = spec.epilogue.whole.emitting(result)
+    return early | evaluate(ending, z, a, dtype, spatial=len(spec.axes))[1]
 
 
 def outline(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:

@@ -203,12 +203,12 @@ class Plan(NamedTuple):
 def _with_largest_chunks(product: Product, block: Block, grid: Grid, room: int) -> Plan | None:
     patch, weights = product.patch, product.weights
     taps, slabs = patch.taps_of_phases, patch.slabs // grid.splits
-    fewer_than_enough = pipeline.least_stages(patch.prologue) - 1
+    fewest = pipeline.least_stages(patch.prologue)
     if sum(taps) <= weights.most_taps and slabs * weights.bytes(sum(taps)) + 2 * patch.bytes < room:
-        for stages in range(4, fewer_than_enough, -1):
+        for stages in range(4, fewest - 1, -1):
             if (kept := Plan(product, block, grid, stages, sum(taps), True)).shared_bytes <= room:
                 return kept
-    for stages in range(3, fewer_than_enough, -1):
+    for stages in range(3, fewest - 1, -1):
         most = (room - 2 * patch.bytes) // (stages * weights.tap_bytes)
         while (most := min(most, max(taps), weights.most_taps)) > 0:
             streamed = Plan(product, block, grid, stages, part_size(max(taps), most), False)
