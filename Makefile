@@ -11,7 +11,8 @@ JAX_CUDA = $(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12)
 
 SOURCES := pyproject.toml CMakeLists.txt $(shell find cc jaxdnn -type f -not -name '*.pyc')
 QUICK := not slow and not exhaustive
-FOLLOWS_JAX := accelerate choice eager factory faults narrowing profile sharded_axes sharding transforms valid_programs
+FOLLOWS_JAX := accelerate accelerate_convolutions channels_first choice eager factory faults narrowing
+FOLLOWS_JAX += profile sharded_axes sharding transforms valid_programs
 FOLLOWS_FLAX := accelerate_frameworks compare flax_layers models state
 # Flax 0.12.12 cannot import NNX on JAX 0.12.2. Lift this once a release of it can.
 NEWEST_FOR_FLAX := <0.12.2

@@ -131,6 +131,7 @@ def test_it_changes_its_layout_once_at_each_end(network):
     assert transpositions(applied(network, 1), WEIGHT, normal(5, 8, 12, 10)) == 2
 
 
+@pytest.mark.slow
 @cases("batch", [1, 5])
 @cases("network", NETWORKS)
 def test_its_meaning_is_kept(network, batch):
@@ -218,6 +219,7 @@ def test_an_optimizer_keeps_the_layout_of_its_weights():
     assert [eqn.primitive.name for eqn in jaxpr.eqns[-2:]] == ["max", "sub"]
 
 
+@pytest.mark.slow
 @cases("how", ["explicit", "shard_map"])
 @cases("network", [dense, mobile])
 def test_on_a_mesh(network, how):

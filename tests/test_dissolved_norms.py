@@ -149,6 +149,7 @@ def assert_as_good_as_plain(name, got, args, measure=results):
     assert (ours <= 2 * theirs + 2e-3 * sizes + 1e-4 * sizes.max()).all(), (ours, theirs, sizes)
 
 
+@pytest.mark.slow
 @cases("name", NETWORKS)
 def test_it_is_marked_and_keeps_its_meaning(name):
     fast, args = jaxdnn.accelerate(applied(name)), arguments(name)
