@@ -195,9 +195,8 @@ def test_on_the_gpus_kernels(name, monkeypatch):
     args = arguments(name)
     with ExitStack() as stack:
         stack.enter_context(only_candidates(implicit_gemm))
-        if jax.default_backend() != "gpu":
-            card = replace(device.CARDS["H100"], multiprocessors=4)
-            stack.enter_context(emulator.emulating(card))
+        card = replace(device.CARDS["H100"], multiprocessors=4)
+        stack.enter_context(emulator.unless_on_a_gpu(card))
         found = stack.enter_context(collected())
         got = results(jaxdnn.accelerate(applied(name)), args, strictly)
     assert any("kIsIdentity = 0" in v.partition("struct PrologueCode")[2] for v in found)

@@ -29,8 +29,6 @@ from test_nvrtc import CARDS, assert_all_compile, collected
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 
-ON_GPU = jax.default_backend() == "gpu"
-
 
 class Case(NamedTuple):
     shape: tuple[int, ...]
@@ -118,8 +116,7 @@ def running(seed=None, **traits):
     with ExitStack() as stack:
         stack.enter_context(only_candidates(implicit_gemm))
         stack.enter_context(mock.patch.object(implicit_gemm, "_fastest", planned))
-        if not ON_GPU:
-            stack.enter_context(emulator.emulating(device.CARDS["H100"]))
+        stack.enter_context(emulator.unless_on_a_gpu(device.CARDS["H100"]))
         yield
 
 

@@ -1,7 +1,6 @@
 """The element-wise kernel without a loop, which is in preview, on a GPU or its emulator."""
 
 import sys
-from contextlib import nullcontext
 
 import jax
 import numpy as np
@@ -29,11 +28,7 @@ def prelu(x, slope):
 def test_prelu_is_exact_across_blocks_and_at_the_end(shape, dtype):
     (x,) = integers(shape)
     slope = np.float32(np.arange(shape[-1]) % 7 - 3)
-    on_gpu = jax.default_backend() == "gpu"
-    with (
-        nullcontext() if on_gpu else emulator.emulating(device.CARDS["H100"]),
-        collected() as found,
-    ):
+    with emulator.unless_on_a_gpu(device.CARDS["H100"]), collected() as found:
         y = jax.jit(prelu)(x.astype(jax.numpy.dtype(dtype)), slope)
     assert ["one_shot" in variant for variant in found] == [True]
     np.testing.assert_array_equal(np.float64(y), np.where(x > 0, x, x * slope))

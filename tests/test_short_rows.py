@@ -1,7 +1,7 @@
 """The kernel in preview for layer and RMS norm of short rows, on a GPU or its emulator."""
 
 import sys
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
@@ -27,8 +27,7 @@ pytestmark = [
 def running():
     """With so few multiprocessors, a block of the backward pass takes several turns."""
     card = replace(device.CARDS["H100"], multiprocessors=1)
-    on_gpu = jax.default_backend() == "gpu"
-    with nullcontext() if on_gpu else emulator.emulating(card), collected() as found:
+    with emulator.unless_on_a_gpu(card), collected() as found:
         yield
     assert found and all("short_rows" in variant for variant in found)
 

@@ -50,6 +50,11 @@ class Step:
         return dict(self.emits + self.all_sums)
 
     @property
+    def copies(self) -> list[str]:
+        """The emitted tensors that are just its input, and so need no kernel to write them."""
+        return [name for name, e in self.emits if e is Z]
+
+    @property
     def roots(self) -> list[Expression]:
         return [self.value, *self.results.values()]
 

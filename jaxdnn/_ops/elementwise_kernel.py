@@ -55,7 +55,7 @@ def run(
 ) -> dict[str, Array]:
     """The step's results that the call wants. Channels are the last axis of `z`."""
     step = step.only(site.call.results)
-    unchanged = {name: z for name, e in step.emits if e is Z}
+    unchanged = dict.fromkeys(step.copies, z)
     step = replace(step.only(step.results.keys() - unchanged), value=Z)
     if not step.results:
         return unchanged

@@ -10,7 +10,7 @@ import functools
 import re
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -111,3 +111,8 @@ def emulating(card):
         mock.patch.object(ffi.CustomCall, "__call__", _call_back),
     ):
         yield
+
+
+def unless_on_a_gpu(card):
+    """For a test that runs on the real GPU where there is one."""
+    return nullcontext() if jax.default_backend() == "gpu" else emulating(card)

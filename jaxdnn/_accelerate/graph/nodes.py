@@ -232,6 +232,9 @@ class View:
             value = value.args[0]
         self.source = value
 
+    def is_cast_from(self, dtype: Any) -> bool:
+        return self.source.op == "convert_element_type" and self.source.args[0].dtype == dtype
+
     def forward(self, array: Any) -> Any:
         for step in reversed(self.steps):
             order = step.params.get("permutation")

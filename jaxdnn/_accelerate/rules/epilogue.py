@@ -173,8 +173,7 @@ def _before_its_cast(producer: Producer, name: str, dtype: Any) -> dict[str, Vie
     if name not in producer.operands:
         return {}
     view = View(producer.operands[name], producer.graph)
-    is_cast = view.source.op == "convert_element_type" and view.source.args[0].dtype == dtype
-    return {name: view} if is_cast else {}
+    return {name: view} if view.is_cast_from(dtype) else {}
 
 
 def _narrow_input(producer: Producer, dtype: Any) -> dict[str, View]:

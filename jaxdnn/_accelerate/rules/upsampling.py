@@ -91,7 +91,7 @@ def upsampled_convolution(root: Node, graph: Graph) -> Match:
 
     # Sums of rounded taps would be rounded again, so they are taken before the weight's cast.
     view, wide = View(conv.w, graph), wide_type(conv.w.dtype)
-    is_cast = view.source.op == "convert_element_type" and view.source.args[0].dtype == wide
+    is_cast = view.is_cast_from(wide)
     require(is_cast or conv.w.dtype == wide)
     require(not any(conv.w.aval.sharding.spec))
     spatial = [factors[axis] for axis in conv.x_axes[2:]]

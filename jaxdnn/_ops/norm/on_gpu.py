@@ -10,7 +10,6 @@ from jaxdnn._core.call import Arrays
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import adjoint, bit_mask
 from jaxdnn._fusion.chain import Chain, Step
-from jaxdnn._fusion.expression import Z
 from jaxdnn._fusion.program import Program, program_of
 from jaxdnn._nvrtc.launch import Target
 from jaxdnn._nvrtc.parameters import Field, pointer, pointers, real
@@ -20,6 +19,14 @@ from jaxdnn._ops.norm.definition import NormSpec
 from jaxdnn._ops.norm.natives import Kernels, Small
 
 FORWARD, BACKWARD = Target("norm"), Target("norm_grad")
+
+
+def pointer_fields(buffers: Mapping[str, Any], full: str, small: str) -> dict[str, Field]:
+    """To tensors, and to arrays in the wide type. A pointer to a buffer that is absent is null."""
+    return {
+        **{n: pointer("T", n if n in buffers else None) for n in full.split()},
+        **{n: pointer("A", n if n in buffers else None) for n in small.split()},
+    }
 
 
 class OnGpu(Kernels):
@@ -43,11 +50,9 @@ class OnGpu(Kernels):
         }
 
     def _fields(self, buffers: Mapping[str, Any], full: str, small: str) -> dict[str, Field]:
-        """A pointer to a buffer that is absent is null."""
         view, wide = self.view, self.view.statistic.dtype
         return {
-            **{n: pointer("T", n if n in buffers else None) for n in full.split()},
-            **{n: pointer("A", n if n in buffers else None) for n in small.split()},
+            **pointer_fields(buffers, full, small),
             "eps": real(self.spec.eps, wide),
             "share": real(1 / (view.rows * view.pooled), wide),
         }
@@ -72,7 +77,7 @@ class OnGpu(Kernels):
 
     def gradients(self, dy: Array, prologue: Step, given: Small, dx: bool) -> dict[str, Array]:
         view, x, sums = self.view, self.operands["x"], "offset" not in given
-        unchanged = {name: dy for name, e in prologue.emits if e is Z}
+        unchanged = dict.fromkeys(prologue.copies, dy)
         prologue = prologue.only(prologue.results.keys() - unchanged)
         keeps_dz = bool(set(prologue.reads("tensor", "bit")) - {adjoint.INPUT.label})
         if keeps_dz:

@@ -9,12 +9,11 @@ from jaxdnn._core.settings import Preview
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import adjoint
 from jaxdnn._fusion.chain import Step
-from jaxdnn._fusion.expression import Z
 from jaxdnn._fusion.program import program_of
 from jaxdnn._nvrtc.launch import Launch
-from jaxdnn._nvrtc.parameters import Field, int64, pointer, real
+from jaxdnn._nvrtc.parameters import Field, int64, real
 from jaxdnn._ops.arguments import ceil_div, like, wide_type
-from jaxdnn._ops.norm.on_gpu import BACKWARD, FORWARD
+from jaxdnn._ops.norm.on_gpu import BACKWARD, FORWARD, pointer_fields
 
 _THREADS, _WARP = 128, 32
 _MOST_HELD = 4  # With the sums of their columns, more vectors would not fit in registers.
@@ -52,11 +51,7 @@ def _plan(x: Array, centres: bool) -> tuple[_Shape, dict[str, int]]:
 
 
 def _fields(buffers: Mapping[str, Any], full: str, small: str) -> dict[str, Field]:
-    kinds = dict.fromkeys(full.split(), "T") | dict.fromkeys(small.split(), "A")
-    fields: dict[str, Field] = {
-        n: pointer(k, n if n in buffers else None) for n, k in kinds.items()
-    }
-    return fields | dict(rows=int64(len(buffers["x"])))
+    return pointer_fields(buffers, full, small) | dict(rows=int64(len(buffers["x"])))
 
 
 def normalise(
@@ -78,7 +73,7 @@ def gradients(
 ) -> dict[str, Array]:
     """`dx`, and those of the parameters and of `prologue` that the call wants."""
     x, wide, prologue = a["x"], wide_type(a["x"].dtype), prologue.only(site.call.results)
-    unchanged = {name: a["dy"] for name, e in prologue.emits if e is Z}
+    unchanged = dict.fromkeys(prologue.copies, a["dy"])
     program = program_of(prologue.only(prologue.results.keys() - unchanged), adjoint.INPUT.label)
     shape, constants = _plan(x, centres)
     resident = _RESIDENT_BLOCKS * site.device.multiprocessors
