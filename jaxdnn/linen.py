@@ -10,7 +10,6 @@ import flax.linen as _nn
 from jax import Array as _Array
 
 from jaxdnn._accelerate.layers import finish as _finish
-from jaxdnn._accelerate.layers import passes_for as _passes_for
 from jaxdnn._accelerate.tracing import rewritten as _rewritten
 
 __all__ = [
@@ -33,7 +32,7 @@ def _call(
     makes_variables = layer.is_initializing() or layer.is_mutable_collection("params")
     if makes_variables or getattr(layer, "conv_general_dilated_cls", None):
         return run()
-    return _rewritten(run, state=lambda: [layer.variables], passes=_passes_for(base))
+    return _rewritten(run, state=lambda: [layer.variables])
 
 
 class Conv(_nn.Conv):

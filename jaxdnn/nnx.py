@@ -10,7 +10,6 @@ from jax import Array as _Array
 
 from jaxdnn._accelerate.frameworks import nnx_objects as _nnx_objects
 from jaxdnn._accelerate.layers import finish as _finish
-from jaxdnn._accelerate.layers import passes_for as _passes_for
 from jaxdnn._accelerate.tracing import rewritten as _rewritten
 
 __all__ = [
@@ -30,7 +29,7 @@ def _call(
     def run(layer: _Any, activation: _Any, *args: _Any, **kwargs: _Any) -> _Array:
         return _finish(layer, base.__call__(layer, *args, **kwargs), residual, activation)
 
-    trace = lambda thunk: _rewritten(thunk, state=tuple, passes=_passes_for(base))
+    trace = lambda thunk: _rewritten(thunk, state=tuple)
     return _nnx_objects.call(trace, run, (layer, activation, *args), kwargs)
 
 

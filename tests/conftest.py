@@ -34,14 +34,6 @@ def at_default_precision():
         yield
 
 
-@pytest.fixture
-def in_preview():
-    from jaxdnn._core import settings  # Importing jaxdnn starts JAX, so it waits for the above.
-
-    with settings.previewing(~settings.Preview(0)):
-        yield
-
-
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail, not skip, without a GPU")
     parser.addoption("--every-sample", action="store_true", help="of PyTorch's, not a seeded few")

@@ -32,7 +32,7 @@ from support import (
     targets,
 )
 
-ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6}
+ACTIVATIONS = {None: lambda z: z, "relu": jax.nn.relu, "relu6": jax.nn.relu6, "silu": jax.nn.silu}
 
 
 @pytest.fixture(autouse=True)
@@ -84,6 +84,7 @@ def compare(args, activation, stride=1):
         ((3, 11, 13), 24, 144, "relu6", 4),
         ((2, 37, 41), 64, 256, None, 4),
         ((5, 9, 7), 8, 40, None, 5),
+        ((4, 11, 13), 16, 96, "silu", 4),
         ((3, 17, 16), 200, 648, "relu", 5),
         pytest.param((9, 120, 121), 32, 136, "relu6", 5, marks=pytest.mark.gpu),
     ],

@@ -1,4 +1,4 @@
-"""In preview, `accelerate` leaves nothing between two convolutions. This checks what it marks, and
+"""`accelerate` leaves little between two convolutions. This checks what it marks, and
 that the program still means the same: on the CPU's kernels, and on the GPU's or their emulator."""
 
 import sys
@@ -15,13 +15,19 @@ import pytest
 import emulator
 import jaxdnn
 from accelerated import jitter, recognised, results
-from jaxdnn._core import device, settings
+from jaxdnn._accelerate.rules import moments
+from jaxdnn._core import device
 from jaxdnn._ops.conv import kernel
 from jaxdnn._ops.conv.candidates import implicit_gemm
 from support import assert_close, cases, in_float64, normal, only_candidates, strictly
 from test_nvrtc import collected
 
-pytestmark = pytest.mark.usefixtures("as_users_write", "in_preview")
+pytestmark = pytest.mark.usefixtures("as_users_write")
+
+
+@pytest.fixture(autouse=True)
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(moments, "_MOST_BYTES_ON_CHIP", 0)
 
 
 class Layers:
@@ -41,9 +47,21 @@ class Layers:
         return nn.Dense(16, dtype=self.dtype)(8 * x.mean((1, 2)))[:, None, None]
 
 
-def basic_block(m, x):
-    y = m.conv(nn.relu(m.batch_norm(m.conv(x, use_bias=False))), use_bias=False)
+def bottleneck(m, x):
+    y = m.conv(nn.relu(m.batch_norm(m.conv(x, window=1, use_bias=False))), use_bias=False)
+    y = m.conv(nn.relu(m.batch_norm(y)), window=1, use_bias=False)
     return nn.relu(m.batch_norm(y) + x)
+
+
+def residual_stream(m, x):
+    x = m.conv(x)
+    for _ in range(2):
+        x = (x + m.conv(nn.silu(m.group_norm(x)))) / 2**0.5
+    return m.group_norm(x)
+
+
+def inverted_bottleneck(m, x):
+    return x + m.conv(nn.gelu(m.conv(x, 32, window=1), approximate=False), window=1)
 
 
 def diffusion_block(m, x):
@@ -53,7 +71,7 @@ def diffusion_block(m, x):
 
 def dense_block(m, x):
     for _ in range(3):
-        x = jnp.concatenate([x, m.conv(nn.silu(m.batch_norm(x)), 8, use_bias=False)], -1)
+        x = jnp.concatenate([x, m.conv(nn.silu(m.batch_norm(x)), 8, window=1, use_bias=False)], -1)
     return x
 
 
@@ -69,29 +87,44 @@ def snake_unit(m, x):
 
 def channels_first(m, x):
     def conv(x, name):
-        w = m.param(name, nn.initializers.normal(0.1), (16, 16, 3, 3))
+        w = m.param(name, nn.initializers.normal(0.1), (16, 16, 1, 1))
         return jax.lax.conv(x, w.astype(x.dtype), (1, 1), "SAME")
 
     return conv(nn.silu(m.batch_norm(conv(x.transpose(0, 3, 1, 2), "a"), axis=1)), "b")
 
 
 NETWORKS = {
-    "a residual block": (
-        basic_block,
-        {"conv+sums": 1, "conv+prologue+sums": 1, "batch_norm+residual+relu": 1},
+    "a bottleneck": (
+        bottleneck,
+        {
+            "conv+sums": 2,
+            "conv+prologue+sums": 1,
+            "batch_norm+relu": 1,
+            "batch_norm+residual+relu": 1,
+        },
     ),
+    "a residual stream": (
+        residual_stream,
+        {
+            "conv+bias+sums": 1,
+            "conv+bias+residual+function+sums": 2,
+            "group_norm+silu": 2,
+            "group_norm": 1,
+        },
+    ),
+    "an inverted bottleneck": (inverted_bottleneck, {"conv+bias+gelu": 1, "conv+bias+residual": 1}),
     "a diffusion block": (
         diffusion_block,
-        {"moments": 1, "conv+prologue+function+sums": 1, "conv+prologue+bias+residual": 1},
+        {"group_norm+silu": 2, "conv+function+sums": 1, "conv+bias+residual": 1},
     ),
     # Each channel is measured once, though three norms read the first.
     "a dense block": (dense_block, {"moments": 1, "conv+prologue+sums": 2, "conv+prologue": 1}),
     "instance norm": (
-        lambda m, x: m.conv(nn.silu(m.group_norm(nn.relu(m.conv(x, strides=2)), 16))),
+        lambda m, x: m.conv(nn.silu(m.group_norm(nn.relu(m.conv(x, strides=2)), 16)), window=1),
         {"conv+bias+relu+sums": 1, "conv+prologue+bias": 1},
     ),
     "a float32 norm": (
-        lambda m, x: m.conv(nn.silu(nn.GroupNorm(4)(m.conv(x)))),
+        lambda m, x: m.conv(nn.silu(nn.GroupNorm(4)(m.conv(x))), window=1),
         {"conv+bias+sums": 1, "conv+prologue+bias": 1},
     ),
     "Snake first": (snake_unit, {"conv+prologue+bias+residual": 1}),
@@ -113,8 +146,8 @@ NETWORKS = {
         {"batch_norm+silu": 1, "conv+bias": 1},
     ),
     "a depthwise layer": (
-        lambda m, x: m.conv(nn.silu(m.batch_norm(m.conv(x, window=1))), feature_group_count=16),
-        {"conv+bias+sums": 1, "batch_norm+silu": 1, "conv+bias": 1},
+        lambda m, x: m.conv(nn.silu(m.batch_norm(m.conv(x, feature_group_count=16))), window=1),
+        {"conv+bias+sums": 1, "conv+prologue+bias": 1},
     ),
 }
 
@@ -169,24 +202,30 @@ def test_a_dense_layer_over_pixels_takes_its_gelu_and_others_are_left():
         assert not recognised(fast, x[:7], w, bias) + recognised(fast, x.reshape(8, -1, 8), w, bias)
 
 
-def test_out_of_preview_the_norms_stay():
-    name = "a residual block"
-    with settings.previewing(settings.Preview(0)):
-        found = recognised(jaxdnn.accelerate(applied(name)), *arguments(name))
-    assert found == {"conv": 2, "batch_norm+relu": 1, "batch_norm+residual+relu": 1}
+def test_a_norm_whose_input_stays_on_the_chip_stays_a_kernel(monkeypatch):
+    monkeypatch.undo()
+    name = "a bottleneck"
+    variables, x = arguments(name)
+    fast = jaxdnn.accelerate(applied(name))
+    small, large = (jax.ShapeDtypeStruct((n, 64, 64, 16), x.dtype) for n in (256, 512))
+    stays = {"conv": 3, "batch_norm+relu": 2, "batch_norm+residual+relu": 1}
+    assert recognised(fast, variables, small) == stays
+    assert recognised(fast, variables, large) == NETWORKS[name][1]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux")
 @cases(
     "name",
     [
-        *(
-            pytest.param(n, marks=pytest.mark.slow)
-            for n in ("a residual block", "a diffusion block")
-        ),
+        *(pytest.param(n, marks=pytest.mark.slow) for n in ("a bottleneck", "a residual stream")),
         *(
             pytest.param(n, marks=pytest.mark.exhaustive)
-            for n in ("a dense block", "squeeze-and-excitation")
+            for n in (
+                "a diffusion block",
+                "a dense block",
+                "squeeze-and-excitation",
+                "an inverted bottleneck",
+            )
         ),
     ],
 )
@@ -199,7 +238,7 @@ def test_on_the_gpus_kernels(name, monkeypatch):
         stack.enter_context(emulator.unless_on_a_gpu(card))
         found = stack.enter_context(collected())
         got = results(jaxdnn.accelerate(applied(name)), args, strictly)
-    assert any("kIsIdentity = 0" in v.partition("struct PrologueCode")[2] for v in found)
+    assert any(("implicit_gemm" in v and "kSums = 2" in v) or "kSums = 1" in v for v in found)
     assert_as_good_as_plain(name, got, args)
 
 
@@ -207,8 +246,8 @@ def test_on_the_gpus_kernels(name, monkeypatch):
 @cases("spread", [0, 1 / 8])
 def test_a_large_mean_and_a_constant_channel(dtype, spread):
     def layer(x, w, bias, v):
-        conv = partial(jaxdnn.conv, padding=1)
-        return conv(jaxdnn.batch_norm(conv(x, w, bias), training=True, eps=1e-3)[0], v)
+        z = jaxdnn.conv(x, w, bias, padding=1)
+        return jaxdnn.conv(jaxdnn.batch_norm(z, training=True, eps=1e-3)[0], v[:1, :1])
 
     x, bias = normal(4, 9, 10, 16, dtype=dtype), 3.3 + normal(16, scale=0.1)
     w, v = (
@@ -248,7 +287,16 @@ def rematerialised(f, args, jit=jax.jit):
 
 @pytest.mark.slow
 @cases("measure", [penalty, forward_mode, ensemble, stacked, rematerialised])
-@cases("name", ["a diffusion block", "a dense block", "squeeze-and-excitation"])
+@cases(
+    "name",
+    [
+        "a diffusion block",
+        "a dense block",
+        "squeeze-and-excitation",
+        "a residual stream",
+        "an inverted bottleneck",
+    ],
+)
 def test_the_transforms(name, measure):
     args = arguments(name)
     got = measure(jaxdnn.accelerate(applied(name)), args, strictly)
@@ -257,7 +305,16 @@ def test_the_transforms(name, measure):
 
 @pytest.mark.slow
 @cases("how", ["auto", "explicit", "explicit rows", "shard_map"])
-@cases("name", ["a residual block", "a diffusion block", "a dense block", "squeeze-and-excitation"])
+@cases(
+    "name",
+    [
+        "a bottleneck",
+        "a diffusion block",
+        "a dense block",
+        "squeeze-and-excitation",
+        "a residual stream",
+    ],
+)
 def test_statistics_span_the_shards(name, how):
     kind = jax.sharding.AxisType.Explicit if "explicit" in how else jax.sharding.AxisType.Auto
     mesh = jax.make_mesh((2,), ("data",), (kind,), devices=jax.devices("cpu")[:2])

@@ -102,8 +102,9 @@ def random_case(seed):
 
 
 @contextmanager
-def running(seed=None, **traits):
-    """By default on a card so small that each block has several tiles. A seed picks any plan."""
+def running(seed=None, among=lambda plan: True, **traits):
+    """By default on a card so small that each block has several tiles. A seed picks any plan,
+    and one that `among` accepts if there is such a one."""
     fastest = implicit_gemm._fastest
 
     def planned(card, problem, most_partials):
@@ -111,7 +112,7 @@ def running(seed=None, **traits):
         if seed is None:
             return fastest(card, problem, most_partials)
         plans = [*implicit_gemm.space(card, problem, most_partials)]
-        return 0, random.Random(seed).choice(plans)
+        return 0, random.Random(seed).choice([*filter(among, plans)] or plans)
 
     with ExitStack() as stack:
         stack.enter_context(only_candidates(implicit_gemm))

@@ -10,24 +10,24 @@ import pytest
 import torch
 
 import jaxdnn
-from jaxdnn._core import device, settings
+from jaxdnn._core import device
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.expression import Z, apply, channel, sample
 from jaxdnn._ops.conv import kernel
 from jaxdnn._ops.conv.candidates import implicit_gemm
 from jaxdnn._ops.conv.ops import CONV
 from support import both_ways, cases, only_candidates
-from test_implicit_gemm import KINDS, Case, integers, random_case, running
+from test_implicit_gemm import KINDS, Case, assert_exact, integers, random_case, running
 from test_nvrtc import CARDS, assert_all_compile, collected
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux"),
-    pytest.mark.usefixtures("in_preview"),
 ]
 
 FUSED = {
     "padded": Case((3, 13, 21, 16), (3, 3), 24),
     "1x1": Case((5, 7, 9, 72), (1, 1), 40),
+    "a wide 1x1": Case((3, 11, 19, 304), (1, 1), 144, dtype="float16"),
     "strided groups": Case((2, 11, 13, 72), (3, 3), 48, stride=2, groups=3),
     **{kind: KINDS[kind] for kind in ("3-d", "wide", "a line longer than a box")},
     **{kind: KINDS[kind] for kind in ("a long strided window", "a dilation beyond the tile")},
@@ -39,16 +39,20 @@ def wherever_it_can(monkeypatch):
     monkeypatch.setattr(kernel, "_copying_in_xla", lambda *_: 1e9)
 
 
-def layer(case, by_sample):
-    """Ours, PyTorch's, and the shapes of the arguments: x, w, a gain, a shift and a bias."""
+def spec_of(case):
     x, w = (jax.ShapeDtypeStruct(shape, case.dtype) for shape in (case.shape, case.weights))
     (call,) = (e.params["call"] for e in jax.make_jaxpr(case.conv)(x, w).eqns if "call" in e.params)
+    return call.spec
+
+
+def layer(case, by_sample):
+    """Ours, PyTorch's, and the shapes of the arguments: x, w, a gain, a shift and a bias."""
     leaf, batch = (sample, case.shape[:1]) if by_sample else (channel, ())
     stored = apply("round", Z)
     sums = ("total", stored), ("positive", apply("relu", stored))
     summing = Step(stored, sample_sums=sums) if by_sample else Step(stored, sums=sums)
     spec = replace(
-        call.spec,
+        spec_of(case),
         prologue=Chain.of(Z * leaf("gain"), Z + channel("shift"), apply("relu", Z)),
         epilogue=Chain.of(Z + leaf("bias")) + Chain((summing,)),
     )
@@ -65,7 +69,11 @@ def layer(case, by_sample):
         return [y, y.sum(axes), y.relu().sum(axes)]
 
     inputs = case.shape[-1]
-    return ours, theirs, [x.shape, w.shape, (*batch, inputs), (inputs,), (*batch, case.outputs)]
+    return (
+        ours,
+        theirs,
+        [case.shape, case.weights, (*batch, inputs), (inputs,), (*batch, case.outputs)],
+    )
 
 
 def typed(case, arrays, count):
@@ -73,7 +81,7 @@ def typed(case, arrays, count):
     return [jnp.asarray(a, case.dtype if i < count else "float32") for i, a in enumerate(arrays)]
 
 
-def check(case, by_sample, seed=None, runs=1, **traits):
+def assert_layer_is_exact(case, by_sample, runs=1):
     """Returns the variants."""
     ours, theirs, shapes = layer(case, by_sample)
     arrays = integers(*shapes)
@@ -82,13 +90,18 @@ def check(case, by_sample, seed=None, runs=1, **traits):
     seeds = integers(*(out.shape for out in outs))
     gradients = torch.autograd.grad(outs, tensors, [*map(torch.tensor, seeds)])
     step = jax.jit(both_ways(ours))
-    with running(seed, **traits), collected() as found:
+    with collected() as found:
         for _ in range(runs):
             got = jax.tree.leaves(step(typed(case, seeds, 1), *typed(case, arrays, 2)))
             for i, (a, b) in enumerate(zip(got, (*outs, *gradients), strict=True)):
                 rounded = b.detach().numpy().astype(a.dtype)
                 np.testing.assert_array_equal(np.float64(a), np.float64(rounded), f"result {i}")
     return found
+
+
+def check(case, by_sample, seed=None, runs=1, **traits):
+    with running(seed, **traits):
+        return assert_layer_is_exact(case, by_sample, runs)
 
 
 def counts(variants):
@@ -112,6 +125,45 @@ def test_all_passes_are_exact(kind, by_sample):
 @cases("kind", FUSED)
 def test_each_kind_is_exact_under_any_plan(kind, seed, by_sample):
     assert counts(check(FUSED[kind], by_sample, seed)) == (2, 2)
+
+
+def has_finishers(plan):
+    return plan.block.finishers
+
+
+@pytest.mark.usefixtures("wherever_it_can")
+@cases(
+    "kind, by_sample, seed",
+    [
+        pytest.param(kind, by_sample, seed, marks=mark)
+        for kind in ("1x1", "a wide 1x1", "padded", "strided groups")
+        for by_sample in (False, True)
+        for seed in range(3)
+        for mark in [pytest.mark.exhaustive if seed or "1x1" not in kind else pytest.mark.slow]
+    ],
+)
+def test_finishers_are_exact(kind, by_sample, seed):
+    found = check(
+        FUSED[kind], by_sample, seed, among=has_finishers, capability=80 if seed > 1 else 90
+    )
+    assert sum("kFinisherWarps = 0" not in v and "convolving" in v for v in found) == 2
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("wherever_it_can")
+@cases("kind", ["1x1", "padded"])
+def test_a_prologue_that_is_infinite_at_zero_does_not_see_the_edges(kind):
+    case = FUSED[kind]
+    x, w = integers(case.shape, case.weights)
+    x = np.where(x == 0, 1, x)
+
+    def ours(x, w):
+        spec = replace(spec_of(case), prologue=Chain.of(2 / Z))
+        return CONV["y"](spec, "native", dict(x=x, w=w)).y
+
+    with running(), collected() as found:
+        assert_exact(ours, lambda x, w: case.in_torch(2 / x, w), [x, w], "float16")
+    assert counts(found)[0] == 2
 
 
 @pytest.mark.exhaustive
@@ -178,10 +230,3 @@ def forward_reason(case):
 )
 def test_what_it_leaves_to_xla_has_a_reason(case, reason):
     assert reason in forward_reason(case)
-
-
-def test_out_of_preview_it_takes_none_of_this():
-    case = Case((64, 56, 56, 16), (3, 3), 16)
-    assert "XLA" not in forward_reason(case)
-    with settings.previewing(settings.Preview(0)):
-        assert forward_reason(case).count("has not run on a GPU") == 2

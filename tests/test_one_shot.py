@@ -1,4 +1,4 @@
-"""The element-wise kernel without a loop, which is in preview, on a GPU or its emulator."""
+"""The element-wise kernel without a loop, on a GPU or its emulator."""
 
 import sys
 
@@ -15,7 +15,6 @@ from test_nvrtc import CARDS, assert_all_compile, collected
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux"),
-    pytest.mark.usefixtures("in_preview"),
     pytest.mark.slow,
 ]
 

@@ -18,7 +18,6 @@ import pytest
 
 import jaxdnn
 from accelerated import check, results
-from jaxdnn._core import settings
 from support import cases, normal, strictly
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_users_write")]
@@ -128,15 +127,13 @@ def test_its_meaning_is_kept(name):
 
 
 @pytest.mark.exhaustive
-@cases("preview", [settings.Preview(0), ~settings.Preview(0)], ids=["as released", "in preview"])
 @cases("name", OF_FLAX)
-def test_in_bfloat16_it_is_as_near_to_float32_as_the_plain_model(name, preview):
+def test_in_bfloat16_it_is_as_near_to_float32_as_the_plain_model(name):
     def flat(fn, args):
         return np.concatenate([np.float64(a).ravel() for a in results(fn, args, strictly)])
 
     want, (fn, args) = flat(*OF_FLAX[name]("float32")), OF_FLAX[name]("bfloat16")
-    with settings.previewing(preview):
-        ours, plain = (np.linalg.norm(flat(f, args) - want) for f in (jaxdnn.accelerate(fn), fn))
+    ours, plain = (np.linalg.norm(flat(f, args) - want) for f in (jaxdnn.accelerate(fn), fn))
     assert ours < 2 * plain < 0.5 * np.linalg.norm(want)
 
 

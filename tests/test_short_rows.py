@@ -1,4 +1,4 @@
-"""The kernel in preview for layer and RMS norm of short rows, on a GPU or its emulator."""
+"""The kernel for layer and RMS norm of short rows, on a GPU or its emulator."""
 
 import sys
 from contextlib import contextmanager
@@ -18,7 +18,6 @@ from test_nvrtc import CARDS, assert_all_compile, collected
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="NVRTC is for Linux"),
-    pytest.mark.usefixtures("in_preview"),
     pytest.mark.slow,
 ]
 

@@ -111,20 +111,6 @@ JAXDNN_SHARED float Tanh(float x) {
 #endif
 }
 
-JAXDNN_SHARED float NormalCdf(float z) {
-#ifdef __CUDA_ARCH__
-  return 0.5f * (1 + std::erf(z * 0.70710678f));
-#else
-  // Abramowitz and Stegun's formula 7.1.26, which is good to 1.5e-7.
-  const float t = 1 / (1 + 0.3275911f * 0.70710678f * std::abs(z));
-  const float tail =
-      0.5f * Exp(-0.5f * z * z) * t *
-      (0.254829592f +
-       t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  return z < 0 ? tail : 1 - tail;
-#endif
-}
-
 JAXDNN_SHARED float Reciprocal(float x) {
 #ifdef __CUDA_ARCH__
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -132,6 +118,16 @@ JAXDNN_SHARED float Reciprocal(float x) {
 #else
   return 1 / x;
 #endif
+}
+
+// Abramowitz and Stegun's formula 7.1.26, which is good to 1.5e-7. CUDA's erf is twice as long.
+JAXDNN_SHARED float NormalCdf(float z) {
+  const float t = Reciprocal(1 + 0.3275911f * 0.70710678f * fabsf(z));
+  const float tail =
+      Exp(z * z * -0.5f) * t *
+      (0.127414796f +
+       t * (-0.142248368f + t * (0.7107068705f + t * (-0.7265760135f + t * 0.5307027145f))));
+  return z < 0 ? tail : 1 - tail;
 }
 
 JAXDNN_SHARED float InverseRoot(float x) {

@@ -5,16 +5,9 @@ from typing import Any
 
 from jax import Array
 
-from jaxdnn._accelerate import rules
-from jaxdnn._accelerate.graph.rewriting import Pass
 from jaxdnn._ops import activation as activations
 from jaxdnn._ops.arguments import Checker
 from jaxdnn._ops.elementwise import apply_activation
-
-
-def passes_for(base: type) -> tuple[Pass, ...]:
-    """Those that rewrite a call of this class of Flax's."""
-    return rules.passes(with_layer_norm=base.__name__ in ("LayerNorm", "RMSNorm"))
 
 
 def finish(layer: Any, y: Array, residual: Any, activation: Any) -> Array:

@@ -23,7 +23,7 @@ def rewritten(
     thunk: Callable[[], Any],
     state: Callable[[], Iterable[Any]],
     follows_code: bool = False,
-    passes: tuple[Pass, ...] = (),
+    passes: tuple[Pass, ...] = rules.PASSES,
     dtype: np.dtype | None = None,
     layers: LayerNames = dict,
     warn: Callable[[str], None] = lambda advice: None,
@@ -51,7 +51,7 @@ def rewritten(
         names = layers()
         return [names.get(id(array), "") for array in arrays]
 
-    values, advice = _run(passes or rules.passes(), dtype, layer_of_each, jaxpr, arrays)
+    values, advice = _run(passes, dtype, layer_of_each, jaxpr, arrays)
     escapes[0].fill(values)
     if errors:
         raise errors.pop()

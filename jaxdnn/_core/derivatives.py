@@ -75,7 +75,8 @@ class Backward:
     """Gives `op` a backward pass, which is an op of its own.
 
     It takes what `saves(spec, operands)` lists of the forward operands and results, and `dy` for
-    each differentiable result `y`. It returns `dx` for each operand `x` that is wanted.
+    each differentiable result `y`: always the first, and the others if the call has them. It
+    returns `dx` for each operand `x` that is wanted.
     A saved result that is not differentiable has no tangent, so where a second derivative depends
     on it, `definition` must compute it again from the operands.
 
@@ -146,8 +147,9 @@ class Backward:
 
     def _jvp(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         live = [name for name in call.results if name in self._differentiable]
+        live = [*dict.fromkeys([self._differentiable[0], *live])] if live else []
         names = self.saved(call.spec, args) if live else []
-        extra = [name for name in names if name not in args]
+        extra = [*live, *(name for name in names if name not in args)]
         outs = self._op.bind(call, args, results=tuple(dict.fromkeys([*call.results, *extra])))
         douts = Arrays()
         if live:

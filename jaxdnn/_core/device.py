@@ -15,6 +15,7 @@ _FLOPS_PER_CYCLE = {80: 2048, 90: 4096, 100: 8192, 103: 8192}
 _FLOPS_PER_CYCLE_OF_OTHERS = 1024
 # The shares of the data sheet's rates that a large product and a large copy reach on an H100.
 _SHARE_OF_ARITHMETIC, _SHARE_OF_BANDWIDTH = 0.75, 0.9
+_LANES = 128  # Of a multiprocessor.
 _KIB, _MIB = 2**10, 2**20
 
 
@@ -51,6 +52,10 @@ class Device:
         """The least microseconds on tensor cores, which are slower for wider elements."""
         flops_per_microsecond = self.tensor_rate * self.multiprocessors * self.kilohertz / 1e3
         return flops * itemsize / 2 / (_SHARE_OF_ARITHMETIC * flops_per_microsecond)
+
+    def issuing(self, instructions: float) -> float:
+        """The least microseconds for so many, counted over all threads."""
+        return instructions / (_LANES * self.multiprocessors * self.kilohertz / 1e3)
 
 
 def overlapping(*times: float, power: int = 3) -> float:

@@ -1,11 +1,10 @@
 """`jaxdnn.config` and the environment variables that give its defaults."""
 
-import enum
 import numbers
 import os
 import re
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -24,24 +23,12 @@ def check_implementation(op: str, implementation: object) -> None:
         )
 
 
-class Preview(enum.Flag):
-    """Paths that have not run on a GPU, and so are off. docs/internals.md says what each does."""
-
-    ONE_SHOT = enum.auto()
-    CONV_FUSION = enum.auto()
-    NORM_MOMENTS = enum.auto()
-    NORM_PROLOGUES = enum.auto()
-    LAYER_NORM = enum.auto()
-    DENSE = enum.auto()
-
-
 @dataclass(frozen=True)
 class Settings:
     implementation: str | None = None
     deterministic: bool = False
     autotune: bool = True
     workspace_limit: int | None = None
-    preview: Preview = field(default=Preview(0), repr=False)
 
     def __post_init__(self) -> None:
         check_implementation("config", self.implementation)
@@ -61,15 +48,6 @@ class Settings:
         return self.deterministic or bool(_XLA_DETERMINISM.search(os.getenv("XLA_FLAGS", "")))
 
 
-def _previewed(text: str) -> Preview:
-    known = {name.lower(): part for name, part in Preview.__members__.items()}
-    known["all"] = ~Preview(0)
-    names = text.replace(",", " ").split()
-    if unknown := set(names) - known.keys():
-        raise ValueError(f"_JAXDNN_PREVIEW has {sorted(unknown)}; it takes any of {[*known]}")
-    return Preview(sum({part.value for name in names for part in known[name]}))
-
-
 def _from_environment() -> Settings:
     parsers: dict[str, Any] = {
         "implementation": lambda text: None if text == "none" else text,
@@ -77,7 +55,7 @@ def _from_environment() -> Settings:
         "autotune": lambda text: _TRUTHS.get(text, text),
         "workspace_limit": lambda text: int(text) if text.isdecimal() else text,
     }
-    settings = Settings(preview=_previewed(os.getenv("_JAXDNN_PREVIEW", "")))
+    settings = Settings()
     for name, parse in parsers.items():
         variable = f"JAXDNN_{name.upper()}"
         if text := os.getenv(variable, "").strip().lower():
@@ -94,10 +72,6 @@ _UNCHANGED: Any = object()
 
 def current() -> Settings:
     return _context.value
-
-
-def previewing(parts: Preview) -> AbstractContextManager[Any]:
-    return _context(replace(current(), preview=parts))
 
 
 def config(

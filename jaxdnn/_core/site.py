@@ -12,7 +12,6 @@ from jaxdnn._core import device, ffi
 from jaxdnn._core.call import Call
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.partition import Shards
-from jaxdnn._core.settings import Preview
 
 
 def _widened(dtype: Any) -> np.dtype:
@@ -36,9 +35,6 @@ class Site:
 
     def wants(self, result: str) -> bool:
         return result in self.call.results
-
-    def previews(self, part: Preview) -> bool:
-        return part in self.call.settings.preview
 
     def yield_to_next(self, reason: str) -> None:
         """Says that this native could serve, but that a whole step is faster without it."""

@@ -70,13 +70,13 @@ def tangent(chain: Chain, tangents: Mapping[str, str], primal: str) -> Chain:
     directions = {tensor(primal): Z}
     for kind, leaf in LEAVES.items():
         directions |= {leaf(n): leaf(tangents[n]) for n in forward.reads(kind) if n in tangents}
-
-    def derivative(e: Expression) -> Expression:
-        # Element by element, a derivative is its own transpose.
-        terms = [_pull_back([(e, t)]).get(leaf) for leaf, t in directions.items()]
-        return functools.reduce(Expression.__add__, [t for t in terms if t] or [ZERO])
-
-    return Chain((forward.map(derivative),))
+    for e in in_order(forward.roots):
+        # Element by element, an operation's derivative is its own transpose.
+        moving = ((i, directions[arg]) for i, arg in enumerate(e.args) if arg in directions)
+        shares = (OPERATIONS[e.op].adjoint(t, e, *e.args)[i : i + 1] for i, t in moving)
+        if terms := [term for share in shares for term in share if isinstance(term, Expression)]:
+            directions[e] = functools.reduce(Expression.__add__, terms)
+    return Chain((forward.map(lambda e: directions.get(e, ZERO)),))
 
 
 def _value_after(chain: Chain) -> Expression:

@@ -30,7 +30,7 @@ def _between(value: Expression, low: Operand, high: Operand) -> Expression:
 
 
 def _larger(g: Expression, a: Expression, b: Expression) -> Expression:
-    return select(a > b, g, select(apply("eq", a, b), 0.5 * g, 0))
+    return g * select(a > b, 1, select(apply("eq", a, b), 0.5, 0))
 
 
 def _bell(a: Expression, spread: float) -> Expression:
@@ -43,7 +43,7 @@ def _leaky_relu(g: Expression, out: Expression, z: Expression, slope: Expression
 
 def _silu(g: Expression, _: Expression, z: Expression) -> Terms:
     gate = apply("sigmoid", z)
-    return [g * gate * (1 + z * (1 - gate))]
+    return [g * (gate + z * gate * (1 - gate))]
 
 
 def _hard_swish(g: Expression, _: Expression, z: Expression) -> Terms:
@@ -51,13 +51,23 @@ def _hard_swish(g: Expression, _: Expression, z: Expression) -> Terms:
 
 
 def _gelu(g: Expression, _: Expression, z: Expression) -> Terms:
-    return [g * (0.5 + 0.5 * apply("erf", z * math.sqrt(0.5)) + z * _bell(z, 2))]
+    return [g * (apply("normal_cdf", z) + z * _bell(z, 2))]
 
 
 def _gelu_tanh(g: Expression, _: Expression, z: Expression) -> Terms:
     gain, cubic = 2 * math.sqrt(2 / math.pi), 0.044715
     gate = apply("sigmoid", gain * z * (1 + cubic * z * z))
     return [g * (gate + z * gate * (1 - gate) * gain * (1 + 3 * cubic * z * z))]
+
+
+@jax.custom_jvp
+def _known(known: Any, value: Any) -> Any:
+    return known
+
+
+@_known.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    return _known(*primals), tangents[1]
 
 
 # The named activations, in the order of Activation::Kind in cc/common/activation.h. A second
@@ -121,6 +131,13 @@ OPERATIONS = {
     **ACTIVATIONS,
     **PRIMITIVES,
     "select": _SELECT,
+    "normal_cdf": Operation(
+        lambda z: 0.5 + 0.5 * lax.erf(z * math.sqrt(0.5)),
+        "NormalCdf({0})",
+        lambda g, out, z: [g * _bell(z, 2)],
+    ),
+    # The second value, which is not computed, since the first is known to equal it.
+    "known": Operation(_known, "{0}", lambda g, out, known, value: [None, g]),
     "stop_gradient": Operation(lax.stop_gradient, "{0}"),
     # The value as a tensor stores it. In JAX, that takes the tensor's `jnp.finfo` too.
     "round": Operation(

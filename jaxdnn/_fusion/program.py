@@ -18,6 +18,9 @@ _SINGLE_INSTRUCTIONS = {
     *("gt", "ge", "eq", "ne", "and", "select"),
 }
 _OF_A_FUNCTION = 6  # A SiLU's.
+_OF_OTHERS = dict(
+    round=2, clipped_relu=2, leaky_relu=2, stop_gradient=0, exp=2, gelu=14, normal_cdf=13
+)
 
 
 def _without_divisions(root: Expression) -> Expression:
@@ -92,7 +95,8 @@ class Program:
     def instructions(self) -> int:
         """Roughly how many an element takes."""
         computed = (e for e in in_order(self._step.roots) if e.args and not e.is_by_sample)
-        return sum(1 if e.op in _SINGLE_INSTRUCTIONS else _OF_A_FUNCTION for e in computed)
+        lengths = dict.fromkeys(_SINGLE_INSTRUCTIONS, 1) | _OF_OTHERS
+        return sum(lengths.get(e.op, _OF_A_FUNCTION) for e in computed) + len(self.sums)
 
     def operands(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         names = [*self.tensors, *self.by_channel, *self.by_sample, *["mask"] * self.reads_mask]

@@ -7,7 +7,6 @@ from dataclasses import replace
 import jax.numpy as jnp
 from jax import Array
 
-from jaxdnn._core.settings import Preview
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Step
 from jaxdnn._fusion.expression import Z
@@ -64,7 +63,7 @@ def run(
     operands = {"source": z, **program.operands(arrays)}
     results, aliases = dict.fromkeys(program.results, z), {"source": "y"} if in_place else None
     is_flat = not work.sums and work.samples == site.instances == 1 and work.channels < 2**30
-    if is_flat and site.previews(Preview.ONE_SHOT):
+    if is_flat:
         out = _TARGET(site, [_one_shot(work, program)], operands, results, aliases=aliases)
         return unchanged | program.collect(out)
 

@@ -35,13 +35,19 @@ def _shapes(eqn: Any) -> str:
     return f"{describe(source)} -> {describe(eqn.outvars[0].aval)}"
 
 
+def _has_prologue(spec: Any) -> bool:
+    """One that only hands its input on, or whose value is known, does no work."""
+    step = getattr(spec, "prologue", Chain()).whole
+    return step.changes_its_tensor and step.value.op != "known"
+
+
 def _row(eqn: Any, chosen: choice.Choice, context: Sequence[str], layer: str) -> Row:
     call, name = eqn.params["call"], OPS[eqn.primitive].name
     epilogue = getattr(call.spec, "epilogue", Chain())
     own_bias = "bias" in call.operands and "bias" not in epilogue.operands
     left = "; ".join(text for op, text in call.notes if op == name)
     reason = "; ".join(filter(None, [chosen.reason, *context, left]))
-    has_prologue = getattr(call.spec, "prologue", Chain()).whole.changes_its_tensor
+    has_prologue = "w" in (*call.operands, *call.results) and _has_prologue(call.spec)
     fused = (*["prologue"] * has_prologue, *["bias"] * own_bias, *epilogue.labels)
     return Row(name, chosen.implementation, reason, _shapes(eqn), fused, layer=layer, left=left)
 

@@ -20,6 +20,9 @@ __device__ __forceinline__ unsigned Opaque(unsigned value) {
   return value;
 }
 
+// Keeps the optimiser from computing a value again at each use.
+__device__ __forceinline__ void KeepInRegister(float& value) { asm volatile("" : "+f"(value)); }
+
 // The barrier of a cooperative launch. NVRTC cannot compile cooperative_groups.h without CCCL.
 //
 // The driver passes the address of a counter in two registers. The blocks' additions total 2^31, so

@@ -7,7 +7,8 @@
 namespace jaxdnn::cuda {
 
 constexpr int kMostSlots = 16;
-constexpr int kHeaderBytes = 1024;  // At the start of shared memory. It holds the barriers.
+constexpr int kFirstOnwardSlot = 14;  // From here on, the consumers fill the slots for other warps.
+constexpr int kHeaderBytes = 1024;    // At the start of shared memory. It holds the barriers.
 
 __device__ __forceinline__ uint32_t SharedAddress() {
   return __cvta_generic_to_shared(SharedMemory());
@@ -24,25 +25,24 @@ __device__ __forceinline__ void ReleaseWarps(int barrier, int warps) {
 }
 
 // On Hopper, a warpgroup gives up registers, so that others can have more than they started with.
-template <int kRegisters>
-__device__ __forceinline__ void LowerRegistersTo() {
-  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
-}
-
-template <int kRegisters>
-__device__ __forceinline__ void RaiseRegistersTo() {
-  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+template <int kFrom, int kTo>
+__device__ __forceinline__ void ChangeRegisters() {
+  if constexpr (kTo < kFrom) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kTo));
+  if constexpr (kTo > kFrom) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kTo));
 }
 
 // One thread's place in a ring of slots, which the producers fill and every consumer warp frees.
 class Ring {
  public:
   // Called by all threads of the block.
-  static __device__ void SetUp(int consumer_warps, int producers = 1) {
+  static __device__ void SetUp(int consumer_warps, int producers = 1, int onward_warps = 0) {
     if (SharedAddress() % 1024) __trap();
     if (threadIdx.x < 2 * kMostSlots) {
+      const bool is_onward = onward_warps && threadIdx.x % kMostSlots >= kFirstOnwardSlot;
+      const int fillers = is_onward ? consumer_warps : producers;
+      const int freers = is_onward ? onward_warps : consumer_warps;
       asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(SharedAddress() + 8 * threadIdx.x),
-                   "r"(threadIdx.x < kMostSlots ? producers : consumer_warps)
+                   "r"(threadIdx.x < kMostSlots ? fillers : freers)
                    : "memory");
     }
 #if __CUDA_ARCH__ >= 900

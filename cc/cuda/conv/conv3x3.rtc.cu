@@ -12,7 +12,14 @@ constexpr int kFirstTensorSlot = kTileSlots + kTapSlots;
 // In taps. One warpgroup runs ahead, so that each multiplies while the other stores.
 constexpr int kLead = 2;
 
-static_assert(Epilogue::kTensors <= 1 && Epilogue::kResults <= 2 && Epilogue::kSums == 0);
+static_assert(Epilogue::kTensors <= 1 && Epilogue::kResults <= 2);
+
+// A thread's sums of the epilogue's terms, for its two channels.
+using Totals = float[Room(Epilogue::kSums)][2];
+
+__device__ __forceinline__ int FirstChannel(int warp) {
+  return blockIdx.x * kPanelColumns + warp % 4 * 16 + threadIdx.x % 32 / 4;
+}
 
 __device__ __forceinline__ uint32_t TapAt(int slot) {
   return SharedAddress() + kHeaderBytes + (slot - kTileSlots) * kTapBytes;
@@ -65,8 +72,8 @@ __device__ __forceinline__ void LoadTaps(const Parameters& p) {
 // A warpgroup's sums go out, transposed, through the memory that held its tile. The epilogue's
 // tensor comes in the same way, and each warp writes over just the part of it that it has read.
 __device__ __forceinline__ void StoreTile(const Parameters& p, const float (&sums)[4 * kHeight],
-                                          const Epilogue::Channels<8>& channels, Ring& tensor_ring,
-                                          uint32_t room, int tile, int warp) {
+                                          const Epilogue::Channels<8>& channels, Totals& totals,
+                                          Ring& tensor_ring, uint32_t room, int tile, int warp) {
   const int lane = threadIdx.x % 32, group = warp / 4, channel = blockIdx.x * kPanelColumns;
   const bool leads = threadIdx.x % 128 == 0;
   const uint32_t first = room + Swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
@@ -85,6 +92,9 @@ __device__ __forceinline__ void StoreTile(const Parameters& p, const float (&sum
     }
     tensor_ring.Take();
   }
+  const Pixel corner = Corner(p.tiling, tile);
+  const int rows = tile < p.tiling.count ? p.height - corner.row : 0;
+  const int columns = p.width - corner.column - lane % 4 * 2;
   Pack<T, 8> second[kHeight / 2];
   Each<kHeight / 2>([&](int pair) {
     float z[8];
@@ -94,6 +104,10 @@ __device__ __forceinline__ void StoreTile(const Parameters& p, const float (&sum
     const auto outputs = Epilogue::Apply(z, inputs, channels);
     StoreFragments<true>(two_rows(pair), Pack<T, 8>::From(outputs.results[0]).parts);
     second[pair] = Pack<T, 8>::From(outputs.results[Epilogue::kResults - 1]);
+    Each<8 * Epilogue::kSums>([&](int n) {
+      const int k = n / 8, i = n % 8;
+      if (2 * pair + i / 4 < rows && i % 2 < columns) totals[k][i / 2 % 2] += outputs.terms[k][i];
+    });
   });
   send(0);
   if constexpr (Epilogue::kResults == 2) {
@@ -105,10 +119,13 @@ __device__ __forceinline__ void StoreTile(const Parameters& p, const float (&sum
 }
 
 // Eight of a thread's sums are two pixels of one channel, two of another, and the same again.
-__device__ __forceinline__ Epilogue::Channels<8> OwnChannels(const Parameters& p, int warp) {
-  const int first = blockIdx.x * kPanelColumns + warp % 4 * 16 + threadIdx.x % 32 / 4;
+__device__ __forceinline__ Epilogue::Channels<8> OwnChannels(const Parameters& p, int warp,
+                                                             int sample) {
+  const int64_t row = int64_t{Min(sample, p.samples - 1)} * p.channels;
   Epilogue::Channels<1> two[2];
-  Each<2>([&](int i) { two[i] = p.epilogue.LoadChannels<1>(Min(first + 8 * i, p.channels - 1)); });
+  Each<2>([&](int i) {
+    two[i] = p.epilogue.LoadChannels<1>(Min(FirstChannel(warp) + 8 * i, p.channels - 1), row);
+  });
   Epilogue::Channels<8> eight;
   Each<8>([&](int i) {
     Each<Epilogue::kPrepared>([&](int k) { eight.values[i][k] = two[i / 2 % 2].values[0][k]; });
@@ -116,15 +133,33 @@ __device__ __forceinline__ Epilogue::Channels<8> OwnChannels(const Parameters& p
   return eight;
 }
 
+// Writes them as the partial sum of this number, and starts again from zero.
+__device__ __forceinline__ void StoreTotals(const Parameters& p, Totals& totals, int warp,
+                                            int partial, int sample) {
+  Each<2 * Epilogue::kSums>([&](int n) {
+    float& total = totals[n / 2][n % 2];
+    Each<2>([&](int i) { total += __shfl_xor_sync(~0u, total, 1 << i); });
+    const int channel = FirstChannel(warp) + n % 2 * 8;
+    const int64_t line = (int64_t{partial} * Epilogue::kSums + n / 2) * p.samples + sample;
+    if (threadIdx.x % 4 == 0 && channel < p.channels && sample < p.samples) {
+      p.sums[line * p.channels + channel] = total;
+    }
+    total = 0;
+  });
+}
+
 __device__ __forceinline__ void Consume(const Parameters& p, int warp) {
   const int group = warp / 4;
-  const auto channels = OwnChannels(p, warp);
+  auto channels = OwnChannels(p, warp, 0);
+  Totals totals = {};
   Ring tiles(0, kTileSlots), taps(kTileSlots, kTileSlots + kTapSlots);
   Ring tensor_ring(kFirstTensorSlot + group, kFirstTensorSlot + group + 1);
   int leaving = -1;  // The slot that the last results may still be in.
   bool must_release = group == 0;
   if (group == 1) SyncWarps(1, kWarps);
   ForEachPair(p, [&](int tile) {
+    const int sample = Corner(p.tiling, tile + group).image;
+    if constexpr (Epilogue::kBySample > 0) channels = OwnChannels(p, warp, sample);
     Sums<kTileWidth * kHeight> sums;
     Each<4 * kHeight>([&](int i) { sums.values[i] = 0; });
     int slot;
@@ -162,9 +197,13 @@ __device__ __forceinline__ void Consume(const Parameters& p, int warp) {
       Ring::Free(previous);
       if (panel + 1 < p.panels) Ring::Free(slot);
     }
-    StoreTile(p, sums.values, channels, tensor_ring, TileAt(slot, group), tile + group, warp);
+    StoreTile(p, sums.values, channels, totals, tensor_ring, TileAt(slot, group), tile + group,
+              warp);
+    const int of_sample = p.tiling.down.value * p.tiling.across.value;
+    if (kBySample) StoreTotals(p, totals, warp, tile + group - sample * of_sample, sample);
     leaving = slot;
   });
+  if (!kBySample) StoreTotals(p, totals, warp, 2 * blockIdx.y + group, 0);
   AwaitStores();
 }
 

@@ -79,6 +79,27 @@ struct Place {
   }
 };
 
+// The whole block adds up its lanes' sums, and writes them as its row of `partials`.
+template <int kCount>
+__device__ __forceinline__ void StorePartialSums(const Rolls& rolls, const Place& place,
+                                                 const float (&sums)[kCount][V], float* partials) {
+  float* table = reinterpret_cast<float*>(SharedMemory());
+  Each<kCount>([&](int k) { Store(table + (k * kThreads + threadIdx.x) * V, sums[k]); });
+  __syncthreads();
+  if (place.channel >= rolls.channels || place.lane >= rolls.lanes) return;
+  const float* own = table + (threadIdx.x - place.lane * rolls.slab.value) * V;
+  float* partial =
+      partials + int64_t{blockIdx.x / (gridDim.x / place.blocks)} * kCount * rolls.channels;
+  for (int k = place.lane; k < kCount; k += rolls.lanes) {
+    float total[V] = {}, term[V];
+    for (int lane = 0; lane < rolls.lanes; ++lane) {
+      Load(own + (k * kThreads + lane * rolls.slab.value) * V, term);
+      Each<V>([&](int i) { total[i] += term[i]; });
+    }
+    Store(partial + k * rolls.channels + place.channel, total);
+  }
+}
+
 struct Roll {
   int left, top, rows;
   int64_t image;

@@ -4,16 +4,17 @@
 
 namespace jaxdnn::cuda {
 
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    DepthwiseRollingKernel(const __grid_constant__ Parameters p) {
+constexpr int kTaps = kSide * kSide;
+
+using Totals = float[Room(Epilogue::kSums)][V];
+
+__device__ __forceinline__ void RollDown(const Parameters& p, const Place& place, int number,
+                                         Totals& totals) {
   const Rolls& rolls = p.rolls;
-  const Place place(rolls);
-  if (place.roll >= rolls.count) return;
-  const Roll roll(rolls, place.roll);
+  const Roll roll(rolls, number);
   const Line &down = rolls.down, &across = rolls.across;
   auto sources = roll.Sources(rolls, p.source + place.channel);
 
-  constexpr int kTaps = kSide * kSide;
   float weights[kTaps][V];
   Each<kTaps>([&](int k) {
     const int64_t tap = kTransposed ? kTaps - 1 - k : k;
@@ -21,9 +22,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   });
   // Or the compiler keeps them packed, and converts them again for each row. Larger windows need
   // the registers that this saves.
-  Each<(kSide == 3 ? kTaps * V : 0)>([&](int i) {
-    asm volatile("" : "+f"(weights[i / V][i % V]));
-  });
+  Each<(kSide == 3 ? kTaps * V : 0)>([&](int i) { KeepInRegister(weights[i / V][i % V]); });
   const auto channels = p.epilogue.LoadChannels<V>(place.channel);
 
   int64_t at =
@@ -56,10 +55,27 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     });
     Each<kColumns>([&](int j) {
       const auto outputs = Epilogue::Apply(sums[0][j], inputs[j], channels);
-      if (j < columns) p.epilogue.Write(at + int64_t{step} * j, outputs);
+      if (j < columns) {
+        p.epilogue.Write(at + int64_t{step} * j, outputs);
+        Each<Epilogue::kSums * V>(
+            [&](int i) { totals[i / V][i % V] += outputs.terms[i / V][i % V]; });
+      }
     });
     at += pitch;
   }
+}
+
+// A thread has one roll. With sums it has several, so that few blocks leave a partial sum.
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    DepthwiseRollingKernel(const __grid_constant__ Parameters p) {
+  const Place place(p.rolls);
+  Totals totals = {};
+#pragma unroll 1
+  for (int number = place.roll; number < p.rolls.count; number += place.blocks * p.rolls.lanes) {
+    RollDown(p, place, number, totals);
+    if (Epilogue::kSums == 0) return;
+  }
+  if constexpr (Epilogue::kSums > 0) StorePartialSums(p.rolls, place, totals, p.sums);
 }
 
 }  // namespace jaxdnn::cuda

@@ -38,21 +38,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     }
   }
 
-  float* table = reinterpret_cast<float*>(SharedMemory());
-  Each<kTaps>([&](int k) { Store(table + (k * kThreads + threadIdx.x) * V, sums[k]); });
-  __syncthreads();
-  if (place.channel >= rolls.channels || place.lane >= rolls.lanes) return;
-  const float* own = table + (threadIdx.x - place.lane * rolls.slab.value) * V;
-  float* partial =
-      p.partials + int64_t{blockIdx.x / (gridDim.x / place.blocks)} * kTaps * rolls.channels;
-  for (int k = place.lane; k < kTaps; k += rolls.lanes) {
-    float total[V] = {}, term[V];
-    for (int lane = 0; lane < rolls.lanes; ++lane) {
-      Load(own + (k * kThreads + lane * rolls.slab.value) * V, term);
-      Each<V>([&](int i) { total[i] += term[i]; });
-    }
-    Store(partial + k * rolls.channels + place.channel, total);
-  }
+  StorePartialSums(rolls, place, sums, p.partials);
 }
 
 }  // namespace jaxdnn::cuda

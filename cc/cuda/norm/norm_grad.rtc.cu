@@ -7,6 +7,8 @@
 //
 // With kKeepsDz the prologue's first result is dz, and the second pass reads that in place of dy.
 // Otherwise the prologue reads no tensor, and the second pass runs it again.
+//
+// The epilogue adds a shortcut's gradient to dx, and sums that for the biases before the norm.
 
 #include "cuda/fusion/column.cuh"
 
@@ -18,6 +20,9 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
   const int slots = p.plan.slots;
   const Slots<P, kRing> xs(kSpareSlots, slots), dys(kSpareSlots + slots, slots);
   const FusedStreams<Prologue> streams(p.prologue, kSpareSlots + 2 * slots);
+  // It has the spare slots, which the prologue's streams have left by the second pass.
+  const FusedStreams<Epilogue> last_streams(p.epilogue, 0);
+  static_assert(Epilogue::kTensors <= 1 && Epilogue::kPrepared == 0 && kRing <= kSpareSlots);
 
   Column::ForEachWave(p.plan, [&](const Column& column) {
     const int64_t channel = column.active ? column.channel : 0;
@@ -98,10 +103,12 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
 
     const int last = column.steps - 1;
     const T* gradients = kKeepsDz ? p.prologue.results[0] : p.dy;
+    A dx_sums[Room(Epilogue::kSums)][V] = {};
     Sweep<kRing>(
         column.steps,
         [&](int back) {
           const int step = last - back;
+          last_streams.Fetch(step, column.At(step));
           if (kSums && xs.Holds(step, column.steps)) return;
           CopyAsync(&xs[step], Packs<V>(p.x + column.At(step)));
           CopyAsync(&dys[step], Packs<V>(gradients + column.At(step)));
@@ -112,8 +119,12 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
           read(step, centred, dx);
           if (!kKeepsDz) run_prologue({}, centred, dx);
           Each<V>([&](int i) { dx[i] = dx[i] * gain[i] - offset[i] - centred[i] * slope[i]; });
+          const auto outputs = Epilogue::Apply(dx, last_streams.Read(step, column.At(step)), {});
+          Each<Epilogue::kSums * V>(
+              [&](int i) { dx_sums[i / V][i % V] += outputs.terms[i / V][i % V]; });
           Store(p.dx + column.At(step), dx);
         });
+    column.StoreSums<Epilogue::kSums>(dx_sums, p.dx_sums);
   });
 }
 

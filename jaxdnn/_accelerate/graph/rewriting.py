@@ -17,7 +17,7 @@ import numpy as np
 from jax.extend import source_info_util
 
 from jaxdnn._accelerate.graph.control_flow import bind_as_written, bind_with_bodies, has_bodies
-from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, layer_of, reachable
+from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, equations, layer_of, reachable
 from jaxdnn._core.partition import sharded_like
 
 # The name scope of an equation that a rule looked at and left. `explain` reads it.
@@ -49,6 +49,7 @@ class Pass:
     rules: Sequence[Rule]
     # Why an equation that no rule took deserves a line in `explain`, if it does.
     remark: Callable[[Node, Graph], str] = lambda node, graph: ""
+    works_on: Callable[[Any], bool] = lambda eqn: True  # Whether an equation calls for this pass.
 
     def __call__(self, jaxpr: Any, *args: Any, layers: Sequence[str] = ()) -> list[Any]:
         graph = Graph(jaxpr, args, layers)
@@ -79,7 +80,7 @@ class Pass:
 
     def has_work(self, jaxpr: Any) -> bool:
         """A pass traces the program again, which one that would change nothing can spare."""
-        return True
+        return any(map(self.works_on, equations(jaxpr)))
 
     def match(self, graph: Graph) -> Matches:
         plan: dict[Node, Node] = {}

@@ -1,5 +1,6 @@
 """A convolution that widens and its batch norm become one op, which need not form their tensor."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -69,3 +70,9 @@ def conv_norm(root: Node, graph: Graph) -> Match:
     sources = [*(norm.operands[name] for name in own), *conv.node.args]
     whole = Node("joined", sources, run=run, origin=conv.node)
     return Match(part(whole, 0), {conv.node}, norm.other_results(whole))
+
+
+def joins_its_convolution(norm: Node, graph: Graph) -> bool:
+    with contextlib.suppress(NoMatch):
+        return bool(conv_norm(norm, graph))
+    return False

@@ -21,8 +21,8 @@ from jaxdnn._fusion.expression import Z, apply
 def emitter_of(x: Node, by_sample: bool, graph: Graph) -> Producer:
     """The convolution that writes `x`, if it can sum that."""
     conv = Producer(x, graph)
-    require(conv.is_dense_convolution and conv.channel_axis(x.shape) == len(x.shape) - 1)
-    require(not by_sample or conv.batch_axis(x.shape) == 0)
+    require(conv.is_half_convolution and conv.channel_axis(x.shape) == len(x.shape) - 1)
+    require(not by_sample or (conv.is_dense_convolution and conv.batch_axis(x.shape) == 0))
     return conv
 
 

@@ -15,7 +15,6 @@ from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, View, part, req
 from jaxdnn._accelerate.graph.rewriting import Match
 from jaxdnn._accelerate.graph.templates import activations
 from jaxdnn._accelerate.rules.producer import Producer
-from jaxdnn._core.settings import Preview
 from jaxdnn._fusion.chain import Chain, unused
 from jaxdnn._fusion.evaluation import hoist
 from jaxdnn._fusion.expression import Z, tensor
@@ -83,9 +82,7 @@ def epilogue(root: Node, graph: Graph) -> Match:
 
 def _axes(producer: Producer, shape: tuple[int, ...]) -> tuple[int, int | None]:
     """The channels, and the batch if the epilogue may vary along that."""
-    by_sample = (
-        producer.is_dense_convolution and Preview.CONV_FUSION in producer.call.settings.preview
-    )
+    by_sample = producer.is_dense_convolution
     return producer.channel_axis(shape), producer.batch_axis(shape) if by_sample else None
 
 

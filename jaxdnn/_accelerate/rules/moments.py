@@ -6,12 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxdnn._accelerate.graph.nodes import Graph, Node, part, require
-from jaxdnn._accelerate.graph.rewriting import Match
-from jaxdnn._accelerate.rules.emitted_moments import emitter_of
+from jaxdnn._accelerate.graph.nodes import Graph, Node, require
 from jaxdnn._accelerate.rules.producer import Producer
 from jaxdnn._ops.norm.definition import group_means, merge_moments
 from jaxdnn._ops.norm.moments import moments
+
+_MOST_BYTES_ON_CHIP = 2**25  # In the shared memory and the L2 cache of an H100.
 
 
 def training_norm(value: Node, graph: Graph) -> Producer:
@@ -22,6 +22,11 @@ def training_norm(value: Node, graph: Graph) -> Producer:
     require(call.spec.axes == (-1,) and call.batch_ndim == 1 and "where" not in norm.operands)
     require(not (call.implementation or call.instances))
     return norm
+
+
+def outgrows_the_chip(x: Node) -> bool:
+    """A smaller tensor stays on the chip between a norm kernel's two passes."""
+    return x.size * x.dtype.itemsize > _MOST_BYTES_ON_CHIP
 
 
 def _moments_of(x: Node, by_sample: bool, tracked: bool, graph: Graph) -> Node:
@@ -51,19 +56,3 @@ def statistics_of(norm: Producer, tracked: bool) -> Node:
 
     own = _moments_of(norm.operands["x"], bool(spec.groups), tracked, norm.graph)
     return Node("recognised", [own], run=pooled, origin=norm.node)
-
-
-def known_moments(root: Node, graph: Graph) -> Match:
-    """A norm that stays a kernel need not measure what a convolution has just written."""
-    norm = training_norm(root, graph)
-    require(norm.result is root)
-    emitter_of(norm.operands["x"], bool(norm.call.spec.groups), graph)
-
-    def run(statistics: tuple[Array, Array], *values: Any) -> list[Array]:
-        known = zip(("known_mean", "known_var"), statistics)
-        operands = norm.op.varying_alike(dict([*zip(norm.operands, values), *known]))
-        return [*norm.op.bind(norm.call, operands).values()]
-
-    args = [statistics_of(norm, tracked=False), *norm.node.args]
-    whole = Node("joined", args, run=run, origin=norm.node)
-    return Match(part(whole, 0), {norm.node}, norm.other_results(whole))

@@ -25,11 +25,15 @@ class Producer:
         return self.graph.call_of(self.node)
 
     @property
+    def is_half_convolution(self) -> bool:
+        """Whether it is of the kind whose kernels emit sums."""
+        is_one = self.op.name in ("conv", "conv_transpose") and not self.call.instances
+        return is_one and self.result.dtype.itemsize == 2
+
+    @property
     def is_dense_convolution(self) -> bool:
-        """Whether it is of the kind whose kernels take prologues, sums and values by sample."""
-        if self.op.name not in ("conv", "conv_transpose") or self.call.instances:
-            return False
-        return self.result.dtype.itemsize == 2 and not self.call.spec.is_depthwise
+        """Whether it is of the kind whose kernels also take prologues and values by sample."""
+        return self.is_half_convolution and not self.call.spec.is_depthwise
 
     def remark(self, text: str) -> None:
         """For `explain`. The nearest reader is looked at last, so its remark stays."""

@@ -16,7 +16,8 @@ from jaxdnn._accelerate.algebra.expansion import keeps_precision, unwritten
 from jaxdnn._accelerate.algebra.expressions import Builder, functions, is_elementwise
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, View, require
 from jaxdnn._accelerate.graph.rewriting import Match, Redirecting
-from jaxdnn._accelerate.rules.moments import statistics_of, training_norm
+from jaxdnn._accelerate.rules.conv_norm import joins_its_convolution
+from jaxdnn._accelerate.rules.moments import outgrows_the_chip, statistics_of, training_norm
 from jaxdnn._accelerate.rules.producer import Producer
 from jaxdnn._accelerate.rules.shortcut import handing_on, has_later_readers
 from jaxdnn._fusion.chain import Chain, unused
@@ -110,10 +111,16 @@ def _summed(chain: Chain, axes: tuple[int, ...], z: Array, operands: dict[str, A
     return evaluate(chain.whole, z, operands, spatial=z.ndim - 2)[0].sum(axes)
 
 
+def _pays(z: Node, conv: Producer) -> bool:
+    """Under a window, the prologue and its adjoint cost the products more than the norm takes."""
+    return conv.call.spec.is_pointwise and (outgrows_the_chip(z) or z.op == "concatenate")
+
+
 def _dissolved(norm: Producer, inside: set[Node], conv: Producer, view: View) -> Match:
     """`inside` has the nodes of a function between the norm and the convolution, such as a gate."""
     graph, spec, y, z = norm.graph, norm.call.spec, norm.value, norm.operands["x"]
-    require(y is norm.result and not spec.epilogue.batched)
+    require(y is norm.result and not spec.epilogue.batched and _pays(z, conv))
+    require(not joins_its_convolution(y, graph))
     require(view.axis_of_source(-1) == len(z.shape) - 1)
     require(not spec.groups or (conv.call.batch_ndim == 1 and view.axis_of_source(0) == 0))
     sums = [_sum_by(reader, graph) for reader in graph.readers[y] - inside] if inside else []

@@ -9,6 +9,7 @@ from jax import Array
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
+from jaxdnn._fusion.chain import Chain
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import Field, divisor, int64, pointer
@@ -40,8 +41,10 @@ def kernel(
     name: str,
     slowness: Callable[[Problem], float | None],
     launch: Callable[[Site, Problem, Arrays], Mapping[str, Array]],
+    sums: int = 0,
 ) -> ConvKernel:
-    """`slowness` is in multiples of the floor. `launch` gets a group for each of its channels."""
+    """`slowness` is in multiples of the floor. `launch` gets a group for each of its channels, and
+    an epilogue with at most so many `sums`."""
 
     def estimate(site: Site, problem: Problem) -> float | None:
         factor = slowness(problem) if problem.spec.is_depthwise else None
@@ -59,7 +62,13 @@ def kernel(
         site.notes.append("depthwise")
         return Solver(site, partial(checked, site)).rewritten(problem, a, _STEPS)
 
-    return ConvKernel(name, estimate, lambda _, epilogue: specialised.refusal(epilogue), run)
+    def refusal(problem: Problem, epilogue: Chain) -> str:
+        keeps_channels = (
+            problem.spec.inputs == problem.spec.outputs and problem.spec.inputs % QUAD == 0
+        )
+        return specialised.refusal(epilogue, sums=sums * keeps_channels)
+
+    return ConvKernel(name, estimate, refusal, run)
 
 
 def run_with_epilogue(
@@ -71,19 +80,26 @@ def run_with_epilogue(
     fields: Mapping[str, Field],
     blocks: Sequence[int],
     threads: int,
+    partials: int = 1,
 ) -> dict[str, Array]:
-    """The forward pass, or the data gradient."""
+    """The forward pass, or the data gradient. Any sums come in so many `partials`."""
     source, fused = (
         SOURCES[problem.result],
         specialised.program(problem.spec.epilogue, problem.result),
     )
     arrays = dict(
-        source=pointer("T", source), w=pointer("T", "w"), epilogue=fused.parameter("Epilogue")
+        source=pointer("T", source),
+        w=pointer("T", "w"),
+        epilogue=fused.parameter("Epilogue"),
+        sums=specialised.sums_parameter(fused, partials),
     )
-    launch = Launch(template, problem.dtype, constants, {**arrays, **fields}, blocks, [threads])
+    adding = 4 * len(fused.sums) * threads * QUAD
+    launch = Launch(
+        template, problem.dtype, constants, {**arrays, **fields}, blocks, [threads], adding
+    )
     operands, result = {source: a[source], "w": a.w}, specialised.result_of(problem)
     return specialised.run_with_epilogue(
-        site, TARGETS[problem.result], launch, fused, operands, a, result
+        site, TARGETS[problem.result], launch, fused, operands, a, result, partials
     )
 
 

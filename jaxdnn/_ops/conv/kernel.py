@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from jax import Array
@@ -10,7 +10,7 @@ from jax import Array
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.candidate import Candidate
 from jaxdnn._core.errors import Unsupported
-from jaxdnn._core.settings import Preview
+from jaxdnn._core.layout import row_major
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.evaluation import evaluate
@@ -51,8 +51,12 @@ def solve_peeled(
     return out | results | {result: value}
 
 
-def _unless_previewed(site: Site) -> str:
-    return "" if site.previews(Preview.CONV_FUSION) else "its code for that has not run on a GPU"
+def _after_known_prologue(result: str, spec: ConvSpec, a: Arrays) -> tuple[ConvSpec, Arrays]:
+    """A prologue whose value is an operand already is there only for its derivative."""
+    value = spec.prologue.whole.value
+    if value.op != "known":
+        return spec, a
+    return replace(spec, prologue=Chain()), Arrays(a | {SOURCES[result]: a[value.args[0].label]})
 
 
 @dataclass(frozen=True)
@@ -85,11 +89,8 @@ class ConvKernel:
         problem = Problem.of(result, spec, a).starting_with(spec.prologue.only(()))
         return problem.ending_with(spec.epilogue.only(site.call.results))
 
-    def _refusal(self, site: Site, problem: Problem, epilogue: Chain) -> str:
-        is_new = epilogue.whole.all_sums or epilogue.whole.is_by_sample
-        return self.refusal(problem, epilogue) or (_unless_previewed(site) if is_new else "")
-
     def _estimate(self, result: str, site: Site, spec: ConvSpec, types: Arrays) -> float | None:
+        spec, types = _after_known_prologue(result, spec, types)
         return self._placing_prologue(site, self._problem(result, site, spec, types))[0]
 
     def _placing_prologue(self, site: Site, problem: Problem) -> tuple[float | None, str]:
@@ -101,7 +102,7 @@ class ConvKernel:
         if apart is not None and self.platform != "cpu":
             size = problem.bytes_of(SOURCES[problem.result])
             apart += _copying_in_xla(site, prologue.whole, size) + LAUNCH_MICROSECONDS
-        if reason := self.prologue_refusal(problem) or _unless_previewed(site):
+        if reason := self.prologue_refusal(problem):
             return apart, reason
         with contextlib.suppress(Unsupported):  # It may have no room for the prologue.
             inside = self._microseconds(site, problem)
@@ -110,7 +111,7 @@ class ConvKernel:
         return apart, "writing its result once is cheaper"
 
     def _microseconds(self, site: Site, problem: Problem) -> float | None:
-        taken, rest, _ = peel(problem.spec.epilogue, partial(self._refusal, site, problem))
+        taken, rest, _ = peel(problem.spec.epilogue, partial(self.refusal, problem))
         microseconds = self.estimate(site, problem.ending_with(taken))
         if microseconds is None or self.platform == "cpu":
             return microseconds
@@ -121,6 +122,7 @@ class ConvKernel:
         return microseconds
 
     def _run(self, result: str, site: Site, spec: ConvSpec, a: Arrays) -> dict[str, Array]:
+        spec, a = _after_known_prologue(result, spec, a)
         problem, source = self._problem(result, site, spec, a), SOURCES[result]
         prologue = spec.prologue.only(site.call.results).whole
         value, early = _in_xla(site, prologue, a[source], a)
@@ -129,10 +131,12 @@ class ConvKernel:
             site.notes.append(f"XLA runs the prologue, since {reason}")
             problem, a[source] = problem.starting_with(Chain()), value
         if "w" in a and not self.is_self_contained:
-            a["w"] = a.w.astype(problem.dtype)
+            a["w"] = row_major(a.w.astype(problem.dtype))
         out = solve_peeled(
-            site, problem, a, partial(self._refusal, site, problem), partial(self.run, site)
+            site, problem, a, partial(self.refusal, problem), partial(self.run, site)
         )
+        if result == "w":
+            out["w"] = row_major(out["w"])
         if result == "w" and site.shards.names:
             out["w"] = site.shards.sum(widen(out["w"])).astype(problem.dtype)
         return early | out

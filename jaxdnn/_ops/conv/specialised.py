@@ -8,6 +8,7 @@ from typing import Any
 from jax import Array
 
 from jaxdnn._core.call import Arrays
+from jaxdnn._core.device import Device
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import bit_mask
 from jaxdnn._fusion.chain import Chain, Step
@@ -22,6 +23,8 @@ from jaxdnn._ops.arguments import ceil_div, like, wide_type
 from jaxdnn._ops.conv.precompiled import SUFFIXES
 from jaxdnn._ops.conv.spec import Problem
 
+CHEAP_INSTRUCTIONS = 3  # Those of a scale, a bias and a ReLU, which any kernel hides.
+ADDING_MICROSECONDS = 2  # What a kernel takes that only adds partial sums.
 _IN_FLIGHT = 8  # Partial sums that a thread of split_k_sum loads at once.
 _MOST_PARTIAL_BYTES = 20 * 2**20
 _WINDOW_HEADER = '#include "common/window.h"'
@@ -63,6 +66,19 @@ def refusal(
     return f"it holds at most {by_channel} values by channel" * (len(found.prepared) > by_channel)
 
 
+def finishing(device: Device, problem: Problem, slowness: float) -> float:
+    """The microseconds that the epilogue adds to a kernel whose products wait for it."""
+    fused = program(problem.spec.epilogue, problem.result)
+    elements = math.prod(problem.shape(problem.result))
+    issuing = device.issuing(elements * max(fused.instructions - CHEAP_INSTRUCTIONS, 0))
+    return slowness * issuing + ADDING_MICROSECONDS * bool(fused.sums)
+
+
+def sums_parameter(fused: Program, partials: int) -> Value:
+    """Where a kernel writes `(partials, sums, samples, channels)`."""
+    return pointer("A", (WORKSPACE if partials > 1 else "sums") if fused.sums else None)
+
+
 def run_with_epilogue(
     site: Site,
     target: Target,
@@ -71,12 +87,22 @@ def run_with_epilogue(
     operands: Mapping[str, Array],
     a: Arrays,
     result: Any,
+    partials: int = 1,
+    samples: int = 1,
 ) -> dict[str, Array]:
-    """`result` has the shape and the type of each that the epilogue writes."""
-    results = dict.fromkeys(fused.results, result)
+    """`result` has the shape and the type of each tensor that the epilogue writes."""
+    operands, results = {**operands, **fused.operands(a)}, dict.fromkeys(fused.results, result)
     if fused.writes_mask:
         results["mask"] = like(bit_mask.shape(result.shape, result.dtype), "uint8")
-    return fused.collect(target(site, [launch], {**operands, **fused.operands(a)}, results))
+    if not fused.sums:
+        return fused.collect(target(site, [launch], operands, results))
+    sums = like((len(fused.sums), samples, result.shape[-1]), wide_type(result.dtype))
+    if partials == 1:
+        out = target(site, [launch], operands, dict(sums=sums) | results)
+    else:
+        room_for_partials(site, sums, least=partials)
+        out = run_split_k(site, target, launch, partials, operands, dict(sums=sums) | results)
+    return fused.collect(out | fused.totals(dict(zip(fused.sums, out["sums"])), site.shards.sum))
 
 
 def result_of(problem: Problem) -> Any:

@@ -17,8 +17,9 @@ from jax import Array, lax
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.site import Site
-from jaxdnn._fusion.chain import Chain
-from jaxdnn._fusion.expression import Z, channel, tensor
+from jaxdnn._fusion import adjoint
+from jaxdnn._fusion.chain import Chain, Step
+from jaxdnn._fusion.expression import Z, channel, substitute, tensor
 from jaxdnn._ops.arguments import widen
 from jaxdnn._ops.conv import im2col
 from jaxdnn._ops.conv.candidates import gemm
@@ -52,6 +53,7 @@ def estimate(site: Site, spec: ConvNormSpec, types: Arrays) -> float:
         + product(narrow + wide, narrow * wide)  # y
         + product(narrow + 2 * wide, narrow * wide)  # x.T @ dz
         + product(2 * narrow + wide, narrow * (2 * narrow + wide))  # dx
+        + product(narrow + wide, narrow * wide) * spec.repeats_product  # dz, which it then reads
     )
     # cuDNN too first makes a wider copy of a first layer's x.
     each_pass = max(conv.floor(device), device.copying(2 * conv.positions * (narrow + wide)))
@@ -66,6 +68,16 @@ def _rows(site: Site, spec: ConvNormSpec, x: Array) -> Array:
     return im2col.launch(site, spec.conv.spec, x) if spec.needs_im2col else x
 
 
+def _normalised(
+    site: Site, spec: ConvNormSpec, x: Array, a: Arrays, ending: Chain
+) -> dict[str, Array]:
+    """The product, the norm's affine map and then `ending`, in one kernel."""
+    gain = lax.rsqrt(a.var + spec.norm.spec.eps) * (1 if a.scale is None else a.scale)
+    operands = Arrays(a, gain=gain, bias=(0 if a.bias is None else a.bias) - a.mean * gain)
+    epilogue = Chain.of(Z * channel("gain"), Z + channel("bias")) + ending
+    return products.multiply(site, Arrays(source=x, w=spec.matrix(a.w).T), epilogue, operands)
+
+
 def forward(site: Site, spec: ConvNormSpec, a: Arrays) -> Mapping[str, Array]:
     """It also returns x's mean as `centre`, and `cov(x) @ w` as `spread`."""
     site.notes.append("the statistics follow from the narrow input's covariance")
@@ -75,10 +87,9 @@ def forward(site: Site, spec: ConvNormSpec, a: Arrays) -> Mapping[str, Array]:
     mean, var = _times(centre, widen(w)), jnp.maximum((widen(w) * spread).sum(0), 0)
     if spec.axis_name:
         mean, var = merge_moments(mean, var, partial(lax.pmean, axis_name=spec.axis_name))
-    gain = lax.rsqrt(var + norm.eps) * (1 if a.scale is None else a.scale)
-    operands = Arrays(a, gain=gain, bias=(0 if a.bias is None else a.bias) - mean * gain)
-    epilogue = Chain.of(Z * channel("gain"), Z + channel("bias")) + norm.forward(site.wants("mask"))
-    out = products.multiply(site, Arrays(source=x, w=w.T), epilogue, operands)
+    out = _normalised(
+        site, spec, x, Arrays(a, mean=mean, var=var), norm.forward(site.wants("mask"))
+    )
     if site.wants("z"):
         out["z"] = definition("y", spec.conv.spec.bare, a)["y"]
     return out | dict(centre=centre, spread=spread, mean=mean, var=var, shortcut=a.x)
@@ -90,6 +101,9 @@ def backward(site: Site, spec: ConvNormSpec, a: Arrays) -> Mapping[str, Array]:
     rows, scale = math.prod(x.shape[:-1]) * site.shards.count, 1 if a.scale is None else a.scale
     rstd = lax.rsqrt(a.var + norm.eps)
     gain, prologue = rstd * scale, norm.backward(masked=True)
+    if spec.repeats_product:
+        of_dy = substitute(prologue.value, {Z: tensor("dy"), adjoint.INPUT: Z})
+        a, prologue = Arrays(a, dy=_normalised(site, spec, x, a, Chain.of(of_dy))["y"]), Step()
     keeps_dz = any(map(site.wants, ["dx", *prologue.results]))
     cross, dbias, dz = products.cross(site, Arrays(a, x=x), prologue.only(()), keeps_dz)
     cross -= a.centre[:, None] * dbias[None]

@@ -48,6 +48,11 @@ class ConvNormSpec:
         return adjoint.gated(self.epilogue) is not None
 
     @property
+    def repeats_product(self) -> bool:
+        """Whether the backward pass must form the epilogue's input again."""
+        return _needs_its_input(self.epilogue)
+
+    @property
     def needs_im2col(self) -> bool:
         return not self.conv.spec.is_pointwise or self.conv.spec.inputs % VECTOR > 0
 
@@ -55,6 +60,10 @@ class ConvNormSpec:
         """The weight of the 1x1 convolution that it comes to."""
         w = w.reshape(-1, w.shape[-1])
         return jnp.pad(w, [(0, im2col.width(self.conv.spec) - len(w)), (0, 0)])
+
+
+def _needs_its_input(epilogue: Chain) -> bool:
+    return any(step.kind != "residual" for step in epilogue) and not adjoint.gated(epilogue)
 
 
 def widens(conv: ConvSpec, dtype: Any) -> bool:
@@ -68,8 +77,9 @@ def widens(conv: ConvSpec, dtype: Any) -> bool:
 
 
 def refusal(norm: Any) -> str:
-    """Why a norm cannot join its convolution. The epilogue's input is never formed."""
-    activates = any(step.kind != "residual" for step in norm.epilogue)
-    if unless_plain_ending(norm.epilogue) or (activates and not adjoint.gated(norm.epilogue)):
-        return "the activation's slope takes more than a bit"
+    """Why a norm cannot join its convolution. The epilogue's input is never stored."""
+    if unless_plain_ending(norm.epilogue):
+        return "it ends with more than a residual and a named activation"
+    if norm.epilogue.operands and _needs_its_input(norm.epilogue):
+        return "it has a residual, and the activation's slope takes more than a bit"
     return ""

@@ -16,7 +16,7 @@ from jaxdnn._ops import cudnn
 from jaxdnn._ops.arguments import widen
 from jaxdnn._ops.norm import definition
 from jaxdnn._ops.norm.definition import NormSpec
-from jaxdnn._ops.norm.natives import frozen_gradients, summed_over_shards
+from jaxdnn._ops.norm.natives import ending_in_xla, frozen_gradients, summed_over_shards
 from jaxdnn._ops.norm.view import Columns
 
 _WORKSPACE = 32 * 2**20
@@ -74,7 +74,7 @@ def forward(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     if not spec.frozen:
         mean = view.restore_small(out["mean"])
         var = view.restore_small(jnp.maximum(out["rstd"] ** -2 - spec.eps, 0))
-    results = dict(y=y.astype(a.x.dtype), mean=mean, var=var)
+    results = dict(y=y.astype(a.x.dtype), mean=mean, var=var) | definition.handed_on(spec, a)
     if site.wants("mask"):
         z = definition.normalise(spec, a, mean, var)
         results |= evaluate(spec.forward(masked=True).whole, z, a, a.x.dtype)[1]
@@ -96,7 +96,7 @@ def backward(site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     sums = {name: site.shards.sum(view.restore_small(out[name])) for name in ("dscale", "dbias")}
     gradients = summed_over_shards(site, spec, gradients)
     if not spec.frozen:
-        return gradients | sums | dict(dx=view.restore_full(out["dx"]))
+        return gradients | sums | ending_in_xla(site, spec, a, view.restore_full(out["dx"]))
     # cuDNN's sums hold for any statistics, but its dx only for the batch's own.
     gain = lax.rsqrt(a.var + spec.eps) * view.restore_small(operands["scale"])
     dx = (wide_dz * spec.spread(gain, dz)).astype(dz.dtype)

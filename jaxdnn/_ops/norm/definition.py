@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,9 @@ class NormSpec:
 
     The operands `known_mean` and `known_var` promise what measuring x would give. They only spare a
     kernel that work, and no gradient flows into them.
+
+    The prologue leaves the value of x as it is, and is there for its adjoint. That adds a shortcut's
+    gradient to dx, and sums the total for the biases before the norm.
     """
 
     axes: tuple[int, ...]  # Of the features, counted from the end.
@@ -33,6 +36,7 @@ class NormSpec:
     axis_name: tuple[Hashable, ...] = ()
     groups: int | None = None  # Makes it group norm,
     sample_ndim: int = 0  # of samples that have this many axes.
+    prologue: Chain = field(default_factory=Chain)
 
     def spread(self, values: Array, x: Array) -> Array:
         """Gives a parameter or statistic the rank of `x`."""
@@ -41,7 +45,16 @@ class NormSpec:
 
     @property
     def batched(self) -> frozenset[str]:
-        return self.epilogue.batched
+        return self.prologue.batched | self.epilogue.batched
+
+    @property
+    def sources(self) -> dict[str, set[str]]:
+        return {name: {"x", *self.prologue.operands} for name in self.prologue.whole.results}
+
+    def ending(self, a: Arrays) -> Step:
+        """The prologue's adjoint, for a backward pass with these operands."""
+        seeded = tuple(name for name in self.prologue.whole.results if f"d{name}" in a)
+        return adjoint.adjoint(self.prologue, tuple(self.prologue.operands), seeded)
 
     def refusal(self, epilogue: Chain) -> str:
         """Why `accelerate` may not give it this epilogue."""
@@ -138,6 +151,22 @@ def _group_statistics(spec: NormSpec, x: Array, where: Array | None) -> tuple[Ar
     return jnp.repeat(mean.squeeze(axes), width, -1), jnp.repeat(var.squeeze(axes), width, -1)
 
 
+def after_prologue(spec: NormSpec, a: Arrays) -> Arrays:
+    """x keeps its value, and gains the derivatives of what the prologue adds."""
+    if not spec.prologue.operands:
+        return a
+    return Arrays(a, x=evaluate(spec.prologue.whole, a.x, a)[0].astype(a.x.dtype))
+
+
+def handed_on(spec: NormSpec, a: Arrays) -> dict[str, Array]:
+    return dict.fromkeys(spec.prologue.whole.results, a.x)
+
+
+def undo_prologue(spec: NormSpec, a: Arrays, dx: Array) -> dict[str, Array]:
+    """The whole of dx, and the gradients of the prologue's operands."""
+    return evaluate(spec.ending(a).emitting("dx"), dx, a, spatial=spec.sample_ndim - 1)[1]
+
+
 def statistics(spec: NormSpec, a: Arrays) -> tuple[Array, Array]:
     if spec.frozen:
         return a.mean, a.var
@@ -169,7 +198,7 @@ def outline(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     batch = a.x.shape[: -spec.sample_ndim] if spec.groups else ()
     shape = (*batch, *(a.x.shape[axis] for axis in spec.axes))
     statistic = lax.pmean(jnp.zeros_like(a.x, wide_type(a.x.dtype), shape), spec.axis_name)
-    results = dict(y=a.x, mean=statistic, var=statistic)
+    results = dict(y=a.x, mean=statistic, var=statistic) | handed_on(spec, a)
     return results | ({"mask": bit_mask.like(a.x)} if spec.takes_mask(a.x) else {})
 
 
@@ -181,9 +210,14 @@ def gradient_outline(spec: Any, a: Arrays) -> Mapping[str, Array]:
 
 
 def forward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    a = after_prologue(spec, a)
     mean, var = statistics(spec, a)
     step, z = spec.forward(spec.takes_mask(a.x)).whole.emitting("y"), normalise(spec, a, mean, var)
-    return evaluate(step, z, a, a.x.dtype, spec.axes)[1] | dict(mean=mean, var=var)
+    return (
+        evaluate(step, z, a, a.x.dtype, spec.axes)[1]
+        | dict(mean=mean, var=var)
+        | handed_on(spec, a)
+    )
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -231,10 +265,7 @@ def _group_backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     return second_pass | sums | dict(dx=dx.astype(a.x.dtype), dscale=dscale, dbias=dbias)
 
 
-def backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
-    if spec.groups and a.where is None:
-        return _group_backward(spec, a)
-
+def _by_differentiation(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     def before_epilogue(moving: dict[str, Array]) -> Array:
         arrays = Arrays(a | moving)
         return normalise(spec, arrays, *statistics(spec, arrays))
@@ -243,3 +274,9 @@ def backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     z, pull_back = jax.vjp(before_epilogue, {name: a[name] for name in names if name in a})
     dz, gradients = undo_epilogue(spec, a, z)
     return gradients | {f"d{name}": value for name, value in pull_back(dz)[0].items()}
+
+
+def backward(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
+    of_norm = _group_backward if spec.groups and a.where is None else _by_differentiation
+    gradients = of_norm(spec, after_prologue(spec, a))
+    return {**gradients, **undo_prologue(spec, a, gradients["dx"])}

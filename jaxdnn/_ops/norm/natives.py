@@ -14,7 +14,13 @@ from jaxdnn._core.call import Arrays
 from jaxdnn._core.partition import Shards
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain, Step
-from jaxdnn._ops.norm.definition import NormSpec, group_means, merge_moments
+from jaxdnn._ops.norm.definition import (
+    NormSpec,
+    group_means,
+    handed_on,
+    merge_moments,
+    undo_prologue,
+)
 from jaxdnn._ops.norm.view import Columns
 
 Small = Mapping[str, Array]  # Arrays of (samples, channels).
@@ -46,8 +52,9 @@ class Kernels(abc.ABC):
 
     @abc.abstractmethod
     def gradients(self, dy: Array, prologue: Step, given: Small, dx: bool) -> dict[str, Array]:
-        """`dx` if it is asked for, and unless `offset` is given, `dscale`, `dbias` and the
-        prologue's results. Its value comes out as `dz` if that cannot be found again from x."""
+        """`dx` with the sums of `spec.ending`, if it is asked for. Unless `offset` is given, also
+        `dscale`, `dbias` and the prologue's results. Its value comes out as `dz` if that cannot be
+        found again from x."""
 
 
 def forward(kind: type[Kernels], site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
@@ -67,6 +74,7 @@ def forward(kind: type[Kernels], site: Site, spec: NormSpec, a: Arrays) -> Mappi
             )
     if writes:
         results = kernels.normalise(stats, spec.forward(site.wants("mask")))
+    results |= handed_on(spec, a)
     return results | {
         name: view.restore_small((stats or results)[name]) for name in ("mean", "var")
     }
@@ -78,17 +86,23 @@ def frozen_gradients(spec: NormSpec, a: Arrays, dscale: Array, dbias: Array) -> 
     return dict(dmean=-dbias * scale * rstd, dvar=-0.5 * dscale * scale * rstd * rstd)
 
 
-def summed_over_shards(site: Site, spec: NormSpec, of_epilogue: Small) -> dict[str, Any]:
-    return {n: v if n in spec.batched else site.shards.sum(v) for n, v in of_epilogue.items()}
+def summed_over_shards(site: Site, spec: NormSpec, of_chain: Small) -> dict[str, Any]:
+    batched = {"dx", *spec.batched}
+    return {n: v if n in batched else site.shards.sum(v) for n, v in of_chain.items()}
+
+
+def ending_in_xla(site: Site, spec: NormSpec, a: Arrays, dx: Array) -> dict[str, Any]:
+    return summed_over_shards(site, spec, undo_prologue(spec, a, dx))
 
 
 def backward(kind: type[Kernels], site: Site, spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     kernels = kind(site, spec, a)
     view, prologue = kernels.view, spec.backward("mask" in a).only(site.call.results)
     stats = dict(mean=view.small(a.mean), var=view.small(a.var))
-    out = kernels.gradients(a.dy, prologue, stats, site.wants("dx") and not kernels.spans)
+    of_dx = [name for name in ("dx", *spec.ending(a).results) if site.wants(name)]
+    out = kernels.gradients(a.dy, prologue, stats, bool(of_dx) and not kernels.spans)
 
-    if site.wants("dx") and kernels.spans:
+    if of_dx and kernels.spans:
         # The scale comes in before the pooling, since it may differ along the named axis.
         weight = (1 if a.scale is None else view.small(a.scale)) / view.rows
         sums = dict(offset=out["dbias"], slope=out["dscale"])
@@ -97,7 +111,8 @@ def backward(kind: type[Kernels], site: Site, spec: NormSpec, a: Arrays) -> Mapp
             for name, total in sums.items()
         }
         dy, again = (out["dz"], Step()) if "dz" in out else (a.dy, prologue.only(()))
-        out["dx"] = kernels.gradients(dy, again, given, dx=True)["dx"]
+        second = kernels.gradients(dy, again, given, dx=True)
+        out |= {name: second[name] for name in of_dx}
 
     # Over `axis_name`, JAX itself sums the gradients of shared operands.
     gradients = {n: kernels.shards.sum(view.restore_small(out[n])) for n in ("dscale", "dbias")}

@@ -14,7 +14,7 @@ from jaxdnn._fusion.expression import Z
 from jaxdnn._fusion.peeling import Fixed, fixed_form, peel, unless_plain_ending
 from jaxdnn._ops.arguments import like
 from jaxdnn._ops.norm import definition
-from jaxdnn._ops.norm.natives import Kernels, Small
+from jaxdnn._ops.norm.natives import Kernels, Small, ending_in_xla
 
 
 class OnCpu(Kernels):
@@ -81,4 +81,5 @@ class OnCpu(Kernels):
             fixed.activation,
             frozen=self.spec.frozen,
         )
+        out |= ending_in_xla(self.site, self.spec, a, out["dx"]) if dx else {}
         return out | {name: dy if e is Z else out["dz"] for name, e in prologue.emits}

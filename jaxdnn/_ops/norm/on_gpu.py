@@ -84,18 +84,23 @@ class OnGpu(Kernels):
             prologue = prologue.emitting("dz")
         program = program_of(prologue, adjoint.INPUT.label)
         operands = self.operands | dict(given, dy=view.full(dy)) | self._operands_of(program)
+        ending = program_of(self.spec.ending(self.a).only(self.site.call.results) if dx else Step())
+        operands |= self._operands_of(ending)
         full = [*["dx"] * dx, *program.results]
-        small = [*["dscale", "dbias"] * sums, *program.sums]
+        small = [*["dscale", "dbias"] * sums, *program.sums, *ending.sums]
         results = dict.fromkeys(full, x) | dict.fromkeys(small, view.statistic)
         rereads = sums and dx and not self.spec.frozen
-        work = self._work(program, passes=2 + dx, sums=sums, streams=2, rereads=rereads)
+        passes, meets = 2 + dx + ending.streams, sums or bool(ending.sums)
+        work = self._work(program, passes, sums=meets, streams=2, rereads=rereads)
         pointed_to = "x dy dx", "mean var scale bias offset slope dscale dbias"
         fields = self._fields(operands | results, *pointed_to)
         fields |= dict(sums=pointers("A", program.sums), prologue=program.parameter("Prologue"))
+        fields |= dict(dx_sums=pointers("A", ending.sums), epilogue=ending.parameter("Epilogue"))
         constants = dict(kSums=sums, kFrozen=self.spec.frozen, kKeepsDz=keeps_dz)
         out = columns.run(
             self.site, BACKWARD, "norm/norm_grad", work, operands, results, constants, fields
         )
         out |= {name: view.restore_full(out[name]) for name in full}
         out |= {name: out[name].sum(0).reshape(view.features) for name in program.sums}
-        return unchanged | program.collect(out)
+        out |= ending.totals({name: out[name] for name in ending.sums}, self.site.shards.sum)
+        return unchanged | ending.collect(program.collect(out))

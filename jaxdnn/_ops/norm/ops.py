@@ -18,12 +18,12 @@ from jaxdnn._ops.norm.on_gpu import OnGpu
 
 def _saves(spec: NormSpec, operands: Arrays) -> str:
     read = spec.backward(spec.takes_mask(operands.x)).reads()
-    of_epilogue = " ".join(name for name in read if name != adjoint.INPUT.label)
-    return f"x scale? bias? where? mean var {of_epilogue}"
+    fused = [*spec.prologue.operands, *(name for name in read if name != adjoint.INPUT.label)]
+    return " ".join(["x scale? bias? where? mean var", *fused])
 
 
 def _statistics(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
-    return definition.plain_statistics(spec, widen(a.x))
+    return definition.plain_statistics(spec, widen(definition.after_prologue(spec, a).x))
 
 
 def _tracked(spec: NormSpec) -> tuple[str, Definition] | None:
@@ -55,6 +55,7 @@ def _op(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> tupl
         definition.backward,
         backward,
         saves=_saves,
+        differentiable="y shortcut",
         also=_tracked,
         outline=outline,
         spatial=op.spatial,

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from jax import Array
 
-from jaxdnn._core.settings import Preview
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import adjoint
 from jaxdnn._fusion.chain import Step
@@ -40,7 +39,7 @@ class _Shape(NamedTuple):
 def takes(site: Site, x: Array) -> bool:
     vectors, ragged = divmod(x.shape[-1] * x.dtype.itemsize, 16)
     fits = not ragged and vectors <= _WARP * _MOST_HELD and site.instances == 1
-    return fits and site.platform == "cuda" and site.previews(Preview.LAYER_NORM)
+    return fits and site.platform == "cuda"
 
 
 def _plan(x: Array, centres: bool) -> tuple[_Shape, dict[str, int]]:

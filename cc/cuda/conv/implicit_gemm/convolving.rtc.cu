@@ -9,8 +9,10 @@
 // A strided data gradient has a phase for each remainder of a position by the stride. Each phase
 // has just the taps that reach it, so no zeros are multiplied.
 
+#include "cuda/conv/implicit_gemm/finishers.cuh"
+#include "cuda/conv/implicit_gemm/fragment_prologue.cuh"
 #include "cuda/conv/implicit_gemm/prologue.cuh"
-#include "cuda/conv/implicit_gemm/results.cuh"
+#include "cuda/conv/implicit_gemm/roles.cuh"
 // The variant's macros must come first.
 #include "cuda/arch/wgmma_registers.cuh"
 
@@ -20,11 +22,22 @@ constexpr int kWarps = kWarpsDown * kWarpsAcross;
 static_assert(!kWgmma ||
               (kWarpsDown % 4 == 0 && kWarpsAcross * kWarpGroups == 1 && kVectors % 2 == 0));
 
-// Shared memory holds the barriers, the patches, the chunks and two tables.
+// Shared memory holds the barriers, the patches, the chunks, the finishers' ring and tables.
 constexpr int kFirstChunk = kHeaderBytes + kPatchSlots * Source::kBytes;
-constexpr int kPixelTable = kFirstChunk + kChunkSlots * kChunkBytes;
+constexpr int kFirstSums = kFirstChunk + kChunkSlots * kChunkBytes;
+constexpr int kPixelTable = kFirstSums + Finishers<kFirstSums>::kBytes;
 constexpr int kChannelTable = kPixelTable + Source::kTableBytes;
-static_assert(kChannelTable + kChannelTableBytes <= kSharedBytes);
+constexpr int kPrologueTable = kChannelTable + kChannelTableBytes;
+static_assert(kPrologueTable <= kSharedBytes);
+
+// The first channel of a block's first slab.
+__device__ __forceinline__ int FirstChannel(const Parameters& p) {
+  return (kBySample ? 0 : blockIdx.z) * p.slabs * Source::kChannels;
+}
+
+__device__ __forceinline__ PrologueAlongDepth PrologueOfBlock(const Parameters& p) {
+  return {kPrologueTable, p.source.channels - FirstChannel(p)};
+}
 
 struct Step {
   int phase, slab, tap, end;
@@ -63,7 +76,7 @@ __device__ __forceinline__ int NextPatch(int place) {
 
 __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp) {
   Ring ring(0, kStages);
-  PrologueRunner<Source, Prologue, kStages> prologue(p.source, p.prologue, kPixelTable, part.group);
+  PrologueRunner<Source> prologue(p.source, p.prologue, kPixelTable, part.group);
   const int first_tile = OwnSample() * p.tiles;
   int patch = kFirstChunk;
 #pragma unroll 1
@@ -73,8 +86,7 @@ __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp
     for (int phase = 0; phase < kPhases; ++phase) {
       ForEachStep(p, phase, [&](Step step) {
         Filling filling = {ring.Reserve(), warp};
-        const int channel =
-            ((kBySample ? 0 : blockIdx.z) * p.slabs + step.slab) * Source::kChannels;
+        const int channel = FirstChannel(p) + step.slab * Source::kChannels;
         if (step.StartsPatch(p)) {
           patch = NextPatch(patch);
           p.source.Load(filling, patch, kPixelTable, corner, part.group, channel);
@@ -86,7 +98,7 @@ __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp
         const int place = step.StartsPatch(p) ? patch : Arrival::kNoPatch;
         prologue.Follow({place, first_tile + tile, channel});
       });
-      PrefetchTensors(p, threadIdx.x % kProducers, part, corner, phase);
+      if (!kFinisherWarps) PrefetchTensors(p, threadIdx.x % kProducers, part, corner, phase);
     }
   }
   prologue.CatchUp();
@@ -97,6 +109,7 @@ struct Factors {
   int patch, weights;
   int rows[kRowTiles];  // The places of this lane's rows in the patch.
   int first_tile;
+  PrologueAlongDepth prologue;
 };
 
 // A product takes two vectors of depth, which may be those of two taps.
@@ -128,6 +141,7 @@ __device__ __forceinline__ void MultiplyTaps(Sums& sums, const Factors& at, int 
       Each<kRowTiles>([&](int i) {
         const int pixel = Source::Rows::At(place + at.rows[i], vector + group * kVectors);
         LoadFactor<T, Source::kByTma, false>(pixel, a);
+        if constexpr (kPrologueInFragments) at.prologue.Run(a, depth * kVector);
         if (next == depth) a[2] = a[3] = 0;
         Each<kColumnTiles>([&](int j) {
           MultiplyAdd<T>(a, b[group * kColumnTiles + j], sums[i][group * kColumnTiles + j]);
@@ -144,6 +158,7 @@ __device__ __forceinline__ void MultiplyTapsInWarpgroup(Sums& sums, const Factor
     const int place = at.patch + kTapPlaces[first_tap + 2 * step / kVectors] + at.rows[i];
     const int vector = 2 * step % kVectors | threadIdx.x / 16 % 2;
     LoadFactor<T, Source::kByTma, false>(Source::Rows::At(place, vector), a);
+    if constexpr (kPrologueInFragments) at.prologue.Run(a, 2 * step * kVector);
   };
   auto right = [&](int step) {
     const Matrix first = Matrix::At(2 * step, 0);
@@ -167,11 +182,13 @@ __device__ __forceinline__ void MultiplyChunk(Sums& sums, Factors at, int tap, i
 }
 
 __device__ __forceinline__ void Consume(const Parameters& p, Part part, int warp) {
-  const int top = warp % kWarpsDown * kRowTiles * 16;
+  const int top = warp % kWarpsDown * kWarpStep;
   Factors at = {kFirstChunk};
   at.first_tile = kWarpsAcross > 1 ? warp / kWarpsDown * kWarpTiles : 0;
-  Each<kRowTiles>([&](int i) { at.rows[i] = Source::Place(top + 16 * i + threadIdx.x % 16); });
-  ConsumersRing<Prologue, kStages> ring;
+  Each<kRowTiles>(
+      [&](int i) { at.rows[i] = Source::Place(top + kRowTileStep * i + threadIdx.x % 16); });
+  ConsumersRing ring;
+  Finishers<kFirstSums> finishers;
   Emitted emitted;
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
@@ -185,17 +202,21 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, int warp
         }
         if (step.StartsPatch(p)) at.patch = NextPatch(at.patch);
         at.weights = step.Weights(slot);
+        at.prologue = PrologueOfBlock(p).From(step.slab * Source::kChannels);
         MultiplyChunk(sums, at, step.tap, step.end);
         Ring::Free(slot);
       });
-      const Point corner = p.source.Corner(OwnSample() * p.tiles + tile);
-      Finish(p, sums, emitted, part, corner, phase, top, at.first_tile, kChannelTable);
+      if constexpr (kFinisherWarps > 0) {
+        finishers.HandOver(sums, top, at.first_tile);
+      } else {
+        Finish(p, sums, emitted, part, CornerOf(p, tile), phase, top, at.first_tile, kChannelTable);
+      }
     }
   }
-  emitted.Store(p, part, warp, at.first_tile, OwnSample());
+  if (!kFinisherWarps) emitted.Store(p, part, warp, at.first_tile);
 }
 
-__global__ void __launch_bounds__(32 * (kWarps + kProducerWarps), kResidentBlocks)
+__global__ void __launch_bounds__(32 * (kWarps + kProducerWarps + kFinisherWarps), kResidentBlocks)
     ImplicitGemmKernel(const __grid_constant__ Parameters p) {
   int block = blockIdx.x;
   const int column_tile = p.column_tiles.Peel(block);
@@ -203,8 +224,13 @@ __global__ void __launch_bounds__(32 * (kWarps + kProducerWarps), kResidentBlock
   Each<kPatchSlots>([&](int slot) { Source::Clear(kHeaderBytes + slot * Source::kBytes); });
   p.source.Tabulate(kPixelTable);
   TabulateChannels(p, part, kChannelTable);
-  InRoles<kWarps, kConsumerRegisters, kProducerRegisters>(
-      [&](int warp) { Consume(p, part, warp); }, [&](int warp) { Produce(p, part, warp); });
+  if constexpr (kPrologueInFragments) {
+    PrologueOfBlock(p).Tabulate(p.prologue, FirstChannel(p), p.slabs * Source::kChannels + kVector,
+                                int64_t{OwnSample()} * p.source.channels);
+  }
+  InRoles<kWarps>([&](int warp) { Consume(p, part, warp); },
+                  [&](int warp) { Produce(p, part, warp); },
+                  [&](auto thread) { Finishers<kFirstSums>().Run(p, part, thread); });
 }
 
 }  // namespace jaxdnn::cuda

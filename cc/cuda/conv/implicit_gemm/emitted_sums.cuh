@@ -11,6 +11,34 @@
 
 namespace jaxdnn::cuda {
 
+// The block's columns are its groups side by side.
+constexpr int kBlockColumns = Source::kGroups * kColumns;
+
+// With kBySample, a block keeps to one sample, and p.tiles counts the tiles of one.
+__device__ __forceinline__ int OwnSample() { return kBySample ? blockIdx.z : 0; }
+
+// After a block's last tile, this takes the place of the ring.
+__device__ __forceinline__ float* TableOfSums() {
+  return reinterpret_cast<float*>(SharedMemory() + kHeaderBytes);
+}
+
+// The table has kRows rows for each of kCount sums. kThreads threads add those up.
+template <int kCount, int kRows, int kThreads>
+__device__ __forceinline__ void StoreTableOfSums(const Parameters& p, Part part, unsigned thread) {
+  static_assert(kHeaderBytes + kCount * kRows * kBlockColumns * sizeof(float) <= kSharedBytes);
+#pragma unroll 1
+  for (unsigned i = thread; i < kCount * kBlockColumns; i += kThreads) {
+    const int k = i / kBlockColumns, column = i % kBlockColumns;
+    const int group = part.group + column / kColumns, channel = part.column + column % kColumns;
+    if (group >= p.source.groups || channel >= p.channels) continue;
+    float total = 0;
+    Each<kRows>(
+        [&](int row) { total += TableOfSums()[(k * kRows + row) * kBlockColumns + column]; });
+    const int64_t line = (int64_t{blockIdx.y} * kCount + k) * gridDim.z + OwnSample();
+    p.sums[(line * p.source.groups + group) * p.channels + channel] = total;
+  }
+}
+
 template <int kCount, int kWarpTiles, int kRounds>
 class EmittedSums {
  public:
@@ -37,13 +65,11 @@ class EmittedSums {
   }
 
   // All consumers call it, after their last tile. It writes over the ring.
-  __device__ __forceinline__ void Store(const Parameters& p, Part part, int warp, int first_tile,
-                                        int sample) const {
+  __device__ __forceinline__ void Store(const Parameters& p, Part part, int warp,
+                                        int first_tile) const {
     if constexpr (kCount > 0) {
-      constexpr int kWarps = kWarpsDown * kWarpsAcross, kWidth = Source::kGroups * kColumns;
+      constexpr int kWarps = kWarpsDown * kWarpsAcross;
       constexpr int kRepeats = kPeriod * kItems / kWarpTiles, kRows = kWarpsDown * kRepeats;
-      static_assert(kHeaderBytes + kCount * kRows * kWidth * sizeof(float) <= kSharedBytes);
-      float* table = reinterpret_cast<float*>(SharedMemory() + kHeaderBytes);
       const unsigned lane = threadIdx.x % 32;
       SyncWarps(1, kWarps);
       Each<kPeriod>([&](int round) {
@@ -51,20 +77,12 @@ class EmittedSums {
         const int row = warp % kWarpsDown * kRepeats + item / kWarpTiles;
         const int tile = first_tile + item % kWarpTiles;
         const int column = tile * kTileColumns + lane % 4 * 2 + lane / 4 % 2;
-        Each<kCount>(
-            [&](int k) { table[(k * kRows + row) * kWidth + column] = totals_[k][round]; });
+        Each<kCount>([&](int k) {
+          TableOfSums()[(k * kRows + row) * kBlockColumns + column] = totals_[k][round];
+        });
       });
       SyncWarps(1, kWarps);
-#pragma unroll 1
-      for (unsigned i = threadIdx.x; i < kCount * kWidth; i += 32 * kWarps) {
-        const int k = i / kWidth, column = i % kWidth;
-        const int group = part.group + column / kColumns, channel = part.column + column % kColumns;
-        if (group >= p.source.groups || channel >= p.channels) continue;
-        float total = 0;
-        Each<kRows>([&](int row) { total += table[(k * kRows + row) * kWidth + column]; });
-        const int64_t line = (int64_t{blockIdx.y} * kCount + k) * gridDim.z + sample;
-        p.sums[(line * p.source.groups + group) * p.channels + channel] = total;
-      }
+      StoreTableOfSums<kCount, kRows, 32 * kWarps>(p, part, threadIdx.x);
     }
   }
 

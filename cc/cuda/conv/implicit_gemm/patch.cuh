@@ -47,7 +47,7 @@ struct Patch : Layout {
       Layout::kRun, Layout::kSegmentPixels, Layout::kVectors;
   using Rows = Panels<Layout::kPanelVectors, Layout::kRows>;
   static constexpr int kVector = kVectorOf<T>;
-  static constexpr int kTableBytes = Layout::kHasTable ? kPixels * sizeof(PatchPixel) : 0;
+  static constexpr int kTableBytes = Layout::kHasTable ? 16 * CeilDiv(kPixels, 2) : 0;
 
   TensorMap map;
   const T* data;

@@ -1,4 +1,4 @@
-// What the implicit GEMM's kernels share: a block's last four warps feed the others through a ring.
+// What the implicit GEMM's kernels share: four producer warps feed the consumers through a ring.
 
 #pragma once
 
@@ -20,23 +20,6 @@ __device__ __forceinline__ int Peel(unsigned& n) {
   const unsigned remainder = n % kDivisor;
   n /= kDivisor;
   return remainder;
-}
-
-// Runs each warp in its role. Unless they are 0, the roles first get these numbers of registers.
-template <int kWarps, int kConsumerRegisters, int kProducerRegisters, typename Consume,
-          typename Produce>
-__device__ __forceinline__ void InRoles(Consume consume, Produce produce) {
-  Ring::SetUp(kWarps, kProducerWarps);
-  if (const int warp = OwnWarp(); warp < kWarps) {
-    if constexpr (kConsumerRegisters > 0) RaiseRegistersTo<kConsumerRegisters>();
-    consume(warp);
-  } else {
-    if constexpr (kProducerRegisters > 0) LowerRegistersTo<kProducerRegisters>();
-    produce(warp - kWarps);
-    // A thread must outlive its copies.
-    EndCopyBatch();
-    AwaitCopies<0>();
-  }
 }
 
 // One producer warp's part in filling a slot.

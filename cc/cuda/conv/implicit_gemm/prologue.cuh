@@ -9,6 +9,8 @@
 
 namespace jaxdnn::cuda {
 
+constexpr bool kPrologueInPatch = !Prologue::kIsIdentity && !kPrologueInFragments;
+
 // What the producers have asked for in one step of the ring.
 struct Arrival {
   static constexpr int kNoStep = -1, kNoPatch = 0;
@@ -18,21 +20,18 @@ struct Arrival {
 };
 
 // A slot's own barrier says that its copies have landed. A second one, kStages slots further on,
-// says that the prologue has run.
-template <typename Prologue, int kStages>
+// says that the producers have seen that, and have run the prologue.
 class ConsumersRing {
  public:
-  __device__ __forceinline__ int Take() {
-    if constexpr (!Prologue::kIsIdentity) finished_.Take();
-    return landed_.Take();
-  }
+  __device__ __forceinline__ int Take() { return ready_.Take() - kFirst; }
 
  private:
-  Ring landed_{0, kStages}, finished_{kStages, 2 * kStages};
+  static constexpr int kFirst = kPrologueInPatch ? kStages : 0;
+  Ring ready_{kFirst, kFirst + kStages};
 };
 
 // One producer's part. It follows the copies at a distance, so that it need not wait for them.
-template <typename Source, typename Prologue, int kStages>
+template <typename Source>
 class PrologueRunner {
  public:
   __device__ PrologueRunner(const Source& source, const Prologue& prologue, int table, int group)
@@ -40,7 +39,7 @@ class PrologueRunner {
 
   // Called once a step's copies have started.
   __device__ __forceinline__ void Follow(Arrival latest) {
-    if constexpr (!Prologue::kIsIdentity) {
+    if constexpr (kPrologueInPatch) {
       waiting_[kLag] = latest;
       if (waiting_[0].place != Arrival::kNoStep) Finish(waiting_[0]);
       Each<kLag>([&](int i) { waiting_[i] = waiting_[i + 1]; });
@@ -49,7 +48,7 @@ class PrologueRunner {
 
   __device__ __forceinline__ void CatchUp() {
 #pragma unroll 1
-    for (int i = 0; i < kLag && !Prologue::kIsIdentity; ++i) Follow({});
+    for (int i = 0; i < kLag && kPrologueInPatch; ++i) Follow({});
   }
 
  private:

@@ -9,25 +9,29 @@ namespace jaxdnn::cuda {
 
 static_assert(!Epilogue::kReadsMask && !Epilogue::kWritesMask);
 
-// The block's columns are its groups side by side, in tiles. A warp has kRowTiles times 16 rows,
-// and kColumnTiles tiles of each of kWarpGroups groups.
-constexpr int kWarpTiles = kWarpGroups * kColumnTiles, kBlockColumns = Source::kGroups * kColumns;
+// A warp has kRowTiles times 16 rows, and kColumnTiles tiles of each of kWarpGroups groups.
+// For finishers, the warps' row tiles take turns, so that the first ones of all are neighbours.
+constexpr int kWarpTiles = kWarpGroups * kColumnTiles;
+constexpr int kRowTileStep = kFinisherWarps ? 16 * kWarpsDown : 16;
+constexpr int kWarpStep = kFinisherWarps ? 16 : 16 * kRowTiles;
 
 using Results = Quad<Result, kResultPiece>;
 constexpr int kItems = Results::kItems, kRounds = 2 * kRowTiles * kWarpTiles / kItems;
-constexpr int kChannelTableBytes = Epilogue::kPrepared * kBlockColumns * sizeof(float);
+constexpr int kTabulated = kFinisherWarps ? 0 : Epilogue::kPrepared;
+constexpr int kChannelTableBytes = kTabulated * kBlockColumns * sizeof(float);
 static_assert(kWarpsAcross * kWarpTiles * kTileColumns == kBlockColumns);
 static_assert(kRounds * kItems == 2 * kRowTiles * kWarpTiles);
 
 using Sums = float[kRowTiles][kWarpTiles][4];
 using Emitted = EmittedSums<Epilogue::kSums, kWarpTiles, kRounds>;
 
-// With kBySample, a block keeps to one sample, and p.tiles counts the tiles of one.
-__device__ __forceinline__ int OwnSample() { return kBySample ? blockIdx.z : 0; }
+__device__ __forceinline__ Point CornerOf(const Parameters& p, int tile) {
+  return p.source.Corner(OwnSample() * p.tiles + tile);
+}
 
 // The whole block writes down what the epilogue needs for each of its columns.
 __device__ __forceinline__ void TabulateChannels(const Parameters& p, Part part, int table) {
-  for (int i = threadIdx.x; Epilogue::kPrepared && i < kBlockColumns; i += blockDim.x) {
+  for (int i = threadIdx.x; kTabulated && i < kBlockColumns; i += blockDim.x) {
     const int group = Min(part.group + i / kColumns, p.source.groups - 1);
     const int column = Min(part.column + i % kColumns, p.channels - 1);
     const auto channels = p.epilogue.LoadChannels<1>(
@@ -39,12 +43,13 @@ __device__ __forceinline__ void TabulateChannels(const Parameters& p, Part part,
   }
 }
 
-// `column` counts from the block's first.
-__device__ __forceinline__ Span Locate(const Parameters& p, Part part, const Point& corner,
-                                       int phase, int row, unsigned column) {
+constexpr int kNoPixel = -1;
+
+// The number of the result's pixel that a row of a tile is.
+__device__ __forceinline__ int PixelOf(const Parameters& p, const Point& corner, int phase,
+                                       int row) {
   const Point position = Source::Position(row);
-  const int channel = part.column + column % kColumns, group = part.group + column / kColumns;
-  bool exists = row < Source::kPositions && group < p.source.groups;
+  bool exists = row < Source::kPositions;
   unsigned index = 0, pitch = 1, remainders = phase;
   Source::EachAxis([&](auto axis) {
     constexpr int kStride = kPhasesAlong[axis.value];
@@ -55,7 +60,16 @@ __device__ __forceinline__ Span Locate(const Parameters& p, Part part, const Poi
   });
   // Each share of the depth has its own partial sums.
   if constexpr (kSplitsDepth) index += blockIdx.z * pitch;
-  const int64_t at = uint64_t{index} * static_cast<unsigned>(p.source.groups * p.channels);
+  return exists ? index : kNoPixel;
+}
+
+// `column` counts from the block's first.
+__device__ __forceinline__ Span Locate(const Parameters& p, Part part, const Point& corner,
+                                       int phase, int row, unsigned column) {
+  const int channel = part.column + column % kColumns, group = part.group + column / kColumns;
+  const int pixel = PixelOf(p, corner, phase, row);
+  const bool exists = pixel != kNoPixel && group < p.source.groups;
+  const int64_t at = uint64_t{unsigned(pixel)} * unsigned(p.source.groups * p.channels);
   return {at + (group * p.channels + channel), exists ? p.channels - channel : 0};
 }
 

@@ -9,8 +9,10 @@
 // The variant's macros must come first.
 #include "cuda/arch/wgmma_registers.cuh"
 #include "cuda/conv/implicit_gemm/by_position.cuh"
+#include "cuda/conv/implicit_gemm/fragment_prologue.cuh"
 #include "cuda/conv/implicit_gemm/prologue.cuh"
 #include "cuda/conv/implicit_gemm/quad.cuh"
+#include "cuda/conv/implicit_gemm/roles.cuh"
 
 namespace jaxdnn::cuda {
 
@@ -46,14 +48,18 @@ struct Share {
   int row, tile, layer;
 };
 
-// The bytes from a position's place in the patch of x to this lane's rows, before the swizzle.
-using RowOffsets = int[kWarpGroups][kRowTiles];
+// What a lane needs for its rows.
+struct OwnRows {
+  // The bytes from a position's place in the patch of x to them, before the swizzle.
+  int offsets[kWarpGroups][kRowTiles];
+  PrologueAlongRows<kRowTiles> prologue;
+};
 
 __device__ __forceinline__ int StageAt(int slot) { return kHeaderBytes + slot * kStageBytes; }
 
 __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp) {
   Ring ring(0, kStages);
-  PrologueRunner<X, Prologue, kStages> prologue(p.x, p.prologue, kXTable, part.group);
+  PrologueRunner<X> prologue(p.x, p.prologue, kXTable, part.group);
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
     const Point corner = p.x.Corner(tile);
@@ -69,13 +75,14 @@ __device__ __forceinline__ void Produce(const Parameters& p, Part part, int warp
 
 // Makes kSteps products of each tile, with the positions from `first` on.
 template <int kSteps>
-__device__ __forceinline__ void MultiplySteps(Sums& sums, int stage, const RowOffsets& rows,
+__device__ __forceinline__ void MultiplySteps(Sums& sums, int stage, const OwnRows& rows,
                                               int first_tile, int first) {
   Factors::Places places[kSteps];
   Each<kSteps>(
       [&](int step) { places[step] = Factors::Places::Of(stage, first + kStepPositions * step); });
   auto left = [&](int step, int i, uint32_t (&a)[4], int group = 0) {
-    Factors::LoadLeft(places[step], rows[group][i], a);
+    Factors::LoadLeft(places[step], rows.offsets[group][i], a);
+    if constexpr (kPrologueInFragments) rows.prologue.Run(a, i, first + kStepPositions * step);
   };
   auto right = [&](int step) {
     return stage + X::kBytes + (first + kStepPositions * step) * Dy::Rows::kRowBytes;
@@ -99,7 +106,7 @@ __device__ __forceinline__ void MultiplySteps(Sums& sums, int stage, const RowOf
 }
 
 template <int kSteps = kStepsAtOnce>
-__device__ __forceinline__ void MultiplyTile(Sums& sums, int stage, const RowOffsets& rows,
+__device__ __forceinline__ void MultiplyTile(Sums& sums, int stage, const OwnRows& rows,
                                              int first_tile, int position) {
 #pragma unroll 1
   for (; position + (kSteps - 1) * kStepPositions < X::kPositions;
@@ -168,19 +175,26 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned
   share.tile = Peel<kWarpsAcross>(warp) * kWarpTiles;
   share.layer = kWarpsDeep > 1 ? warp : 0;
   // Rows past the last tap read that one again, and are not stored.
-  RowOffsets rows;
+  OwnRows rows;
   Each<kWarpGroups * kRowTiles>([&](int k) {
     const int group = k / kRowTiles, i = k % kRowTiles;
     const unsigned row = Factors::ReadRow(share.row + 16 * i);
     const int vector = (share.tile / kGroupTiles + group) * X::kVectors + row % kTapRows / kVector;
-    rows[group][i] = kTapPlaces[Min<int>(part.tap + row / kTapRows, kTaps - 1)] +
-                     X::Rows::Offset(vector) + row % kVector * sizeof(T);
+    rows.offsets[group][i] = kTapPlaces[Min<int>(part.tap + row / kTapRows, kTaps - 1)] +
+                             X::Rows::Offset(vector) + row % kVector * sizeof(T);
   });
 
   Sums sums = {};
-  ConsumersRing<Prologue, kStages> ring;
+  ConsumersRing ring;
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
+    if constexpr (kPrologueInFragments) {
+      const Point corner = p.x.Corner(tile);
+      if (Prologue::kBySample || tile == blockIdx.y) {
+        rows.prologue.Load(p.prologue, part.input + share.row, p.x.channels, corner.at[0]);
+      }
+      rows.prologue.positions = Min(p.x.sizes[kAxes - 1] - corner.at[kAxes - 1], X::kPositions);
+    }
     const int slot = ring.Take();
     if constexpr (kWgmma && !Dy::kByTma) PublishWrites();
     MultiplyTile(sums, StageAt(slot), rows, share.tile, Factors::kDepth * share.layer);
@@ -207,8 +221,8 @@ __global__ void __launch_bounds__(32 * (kWarps + kProducerWarps), kResidentBlock
   });
   p.x.Tabulate(kXTable);
   p.dy.Tabulate(kDyTable);
-  InRoles<kWarps, kConsumerRegisters, kProducerRegisters>(
-      [&](int warp) { Consume(p, part, warp); }, [&](int warp) { Produce(p, part, warp); });
+  InRoles<kWarps>([&](int warp) { Consume(p, part, warp); },
+                  [&](int warp) { Produce(p, part, warp); }, [](int) {});
 }
 
 }  // namespace jaxdnn::cuda

@@ -10,6 +10,7 @@ from jaxdnn._core.call import Arrays
 from jaxdnn._core.device import Device, overlapping
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
+from jaxdnn._fusion.chain import Chain
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import WORKSPACE, Value, divisor, pointer, tensor_map, tensor_maps
@@ -23,6 +24,8 @@ _PANEL, _ROW_BYTES, _HEADER_BYTES = 64, 128, 1024  # As in cc/cuda/arch/tma.cuh.
 _TILE_WIDTH = 8
 _WARPS, _TILE_SLOTS, _TAP_SLOTS = 8, 2, 6
 _DW_WARPS, _DW_SLOTS, _DW_TALLEST = 12, 5, 16
+_MOST_SUMS = 4
+_SLOWNESS_OF_EPILOGUE = 1.5  # Against the rate at which instructions can be issued.
 _TARGETS = specialised.targets("conv3x3")
 
 
@@ -84,7 +87,8 @@ def _estimate(site: Site, problem: Problem) -> float | None:
         device.multiplying(flops * device.multiprocessors), problem.copying(device)
     )
     partial_bytes = 2 * tiling.shares * problem.bytes_of("w") * (problem.result == "w")
-    return working + device.copying(partial_bytes)
+    finishing = specialised.finishing(device, problem, _SLOWNESS_OF_EPILOGUE)
+    return working + device.copying(partial_bytes) + finishing
 
 
 def _tile_bytes(height: int) -> int:
@@ -97,6 +101,9 @@ def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     tiling, fused = _tiling(site.device, problem), specialised.program(spec.epilogue, result)
     up, left = (axis.low if result == "y" else 2 - axis.low for axis in spec.axes)
     tile_bytes, shape = _tile_bytes(tiling.height), problem.shape(result)
+    # Sums by sample have a part for each tile, and the others one for each warpgroup.
+    samples = problem.batch if fused.is_by_sample else 1
+    partials = tiling.down * tiling.across if fused.is_by_sample else 2 * tiling.shares
     launch = Launch(
         "conv/conv3x3",
         problem.dtype,
@@ -104,6 +111,7 @@ def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
             kTileWidth=_TILE_WIDTH,
             kHeight=tiling.height,
             kForward=result == "y",
+            kBySample=fused.is_by_sample,
             kWarps=_WARPS,
             kTileSlots=_TILE_SLOTS,
             kTapSlots=_TAP_SLOTS,
@@ -116,10 +124,14 @@ def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
             results=tensor_maps(fused.results, shape, tiling.box()),
             tiling=tiling.parameter,
             panels=ceil_div(problem.shape(source)[-1], _PANEL),
-            channels=shape[-1],
+            samples=samples,
+            height=shape[1],
+            width=shape[2],
+            channels=shape[3],
             up=up,
             left=left,
             epilogue=fused.parameter("Epilogue"),
+            sums=specialised.sums_parameter(fused, partials),
         ),
         blocks=[tiling.parts, tiling.shares],
         threads=[32 * (_WARPS + 2)],
@@ -128,7 +140,9 @@ def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
         + 2 * _TILE_SLOTS * tile_bytes,
     )
     operands, like = {source: a[source], "w": a.w}, specialised.result_of(problem)
-    return specialised.run_with_epilogue(site, _TARGETS[result], launch, fused, operands, a, like)
+    return specialised.run_with_epilogue(
+        site, _TARGETS[result], launch, fused, operands, a, like, partials, samples
+    )
 
 
 def _weight_gradient(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
@@ -168,6 +182,8 @@ def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     return Solver(site, launch, takes_groups=False).rewritten(problem, a, [rewrites.pad_explicitly])
 
 
-CANDIDATE = ConvKernel(
-    "the 3x3 kernel", _estimate, lambda _, epilogue: specialised.refusal(epilogue, tensors=1), _run
-).candidate
+def _refusal(_: Problem, epilogue: Chain) -> str:
+    return specialised.refusal(epilogue, tensors=1, sums=_MOST_SUMS, by_sample=True)
+
+
+CANDIDATE = ConvKernel("the 3x3 kernel", _estimate, _refusal, _run).candidate

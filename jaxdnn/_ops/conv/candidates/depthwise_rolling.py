@@ -11,7 +11,7 @@ from jaxdnn._core.site import Site
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import WORKSPACE, Value, divisor, pointer
-from jaxdnn._ops.arguments import ceil_div, part_size
+from jaxdnn._ops.arguments import ceil_div, like, part_size
 from jaxdnn._ops.conv import depthwise, specialised
 from jaxdnn._ops.conv.spec import Problem
 from jaxdnn._ops.window import Axis
@@ -65,11 +65,11 @@ def _slab(vectors: int, vector: int, side: int, writes: bool) -> int:
 
 
 def _plan(site: Site, problem: Problem, room: int | None = None) -> _Plan:
-    """For the weight gradient, `room` is the most blocks that may share a slab."""
+    """Where blocks leave partial sums, `room` is the most that may share a slab."""
     side, channels = problem.spec.axes[-1].window, problem.spec.inputs
     vector, blocks_at_once = 4 if side == 3 else 2, 2 if side == 7 else 3  # As registers allow.
     down, across = (_Line.of(axis, problem.result == "x") for axis in problem.spec.axes[-2:])
-    slab = _slab(channels // vector, vector, side, writes=room is None)
+    slab = _slab(channels // vector, vector, side, writes=problem.result != "w")
     slabs, lanes = ceil_div(channels // vector, slab), _THREADS // slab
     resident = site.device.multiprocessors * blocks_at_once
 
@@ -103,7 +103,7 @@ def _plan(site: Site, problem: Problem, room: int | None = None) -> _Plan:
         lanes=lanes,
         count=count,
         channels=channels,
-        rows_ahead=5 if side > 3 else 2 if room is None else 3,  # Of the prefetch.
+        rows_ahead=5 if side > 3 else 3 if problem.result == "w" else 2,  # Of the prefetch.
     )
     constants = dict(kSide=side, V=vector, kColumns=_COLUMNS, kThreads=_THREADS)
     return _Plan(
@@ -134,7 +134,11 @@ def _weight_gradient(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Ar
 def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     if problem.result == "w":
         return _weight_gradient(site, problem, a)
-    constants, rolls, slabs, sharers = _plan(site, problem)
+    count, room = len(problem.spec.epilogue.whole.sums), None
+    if count:
+        row = like((count, problem.spec.inputs), problem.dtype)
+        room = specialised.room_for_partials(site, row)
+    constants, rolls, slabs, sharers = _plan(site, problem, room)
     constants["kTransposed"] = problem.result == "x"
     return depthwise.run_with_epilogue(
         site,
@@ -145,6 +149,7 @@ def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
         dict(rolls=rolls),
         [slabs * sharers],
         _THREADS,
+        partials=sharers,
     )
 
 
@@ -153,4 +158,4 @@ def _slowness(problem: Problem) -> float | None:
     return 1 if len(windows) == 1 and windows <= {(3, 1), (5, 1), (7, 1)} else None
 
 
-CANDIDATE = depthwise.kernel("the rolling depthwise kernel", _slowness, _launch).candidate
+CANDIDATE = depthwise.kernel("the rolling depthwise kernel", _slowness, _launch, sums=2).candidate

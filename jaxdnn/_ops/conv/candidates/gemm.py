@@ -27,6 +27,7 @@ _HOPPER_SLOTS, _MOST_KEPT_STEPS = 14, 6
 _TARGET = Target("gemm")
 # Measured on an H100, against the floor.
 _SHARE_OF_ARITHMETIC, _SHARE_OF_BANDWIDTH, _START_MICROSECONDS = 0.5, 0.95, 1.3
+_SLOWNESS_OF_EPILOGUE = 2  # Against the rate at which instructions can be issued.
 
 
 def _general(device: Device, fused: Program, a: Arrays, rows: int) -> Launch:
@@ -116,7 +117,8 @@ def _estimate(site: Site, problem: Problem) -> float | None:
     size, source = problem.traffic, SOURCES[problem.result]
     if problem.shape(source)[-1] > _MOST_KEPT_STEPS * STEP:  # Then w streams past each tile too.
         size += problem.bytes_of(source)
-    return microseconds(site.device, size, problem.flops)
+    finishing = specialised.finishing(site.device, problem, _SLOWNESS_OF_EPILOGUE)
+    return microseconds(site.device, size, problem.flops) + finishing
 
 
 def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:

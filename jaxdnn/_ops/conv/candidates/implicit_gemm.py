@@ -12,12 +12,10 @@ from jaxdnn._core.device import Device
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain
-from jaxdnn._fusion.program import Program
 from jaxdnn._nvrtc.parameters import WORKSPACE
 from jaxdnn._ops import window
-from jaxdnn._ops.arguments import like
 from jaxdnn._ops.conv import specialised
-from jaxdnn._ops.conv.implicit_gemm import convolving, cost, weight_gradient
+from jaxdnn._ops.conv.implicit_gemm import convolving, cost, finishers, weight_gradient
 from jaxdnn._ops.conv.implicit_gemm.patch import Source
 from jaxdnn._ops.conv.implicit_gemm.search import Space
 from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS, ConvKernel, solve_peeled
@@ -77,7 +75,9 @@ def _estimate(site: Site, problem: Problem) -> float | None:
     has_type = problem.dtype.itemsize == 2 or problem.in_tf32
     # Other kernels reach the floor of a plain GEMM.
     is_plain_gemm = spec.is_pointwise and problem.fills_vectors
-    is_plain_gemm &= not (spec.prologue or spec.epilogue.whole.all_sums)
+    is_plain_gemm &= not (
+        spec.prologue or finishers.may_pay(specialised.program(spec.epilogue, "y"))
+    )
     if not (has_type and spec.axes) or spec.is_depthwise or (is_plain_gemm and not site.asked):
         return None
     _check_sizes(problem)
@@ -125,21 +125,6 @@ def _factors(problem: Problem, a: Arrays) -> dict[str, Array]:
     return {name: a[name] for name in (source, *problem.spec.prologue.operands)} | dict(w=w)
 
 
-def _emitting_sums(
-    site: Site, problem: Problem, plan: convolving.Plan, fused: Program, a: Arrays
-) -> dict[str, Array]:
-    result, grid, target = specialised.result_of(problem), plan.grid, _TARGETS[problem.result]
-    sums = like((len(fused.sums), grid.samples, result.shape[-1]), "float32")
-    results = dict(sums=sums) | dict.fromkeys(fused.results, result)
-    launch, operands = plan.launch(fused), _factors(problem, a) | fused.operands(a)
-    if grid.shares == 1:
-        out = target(site, [launch], operands, results)
-    else:
-        specialised.room_for_partials(site, sums, least=grid.shares)
-        out = specialised.run_split_k(site, target, launch, grid.shares, operands, results)
-    return fused.collect(out | fused.totals(dict(zip(fused.sums, out["sums"])), site.shards.sum))
-
-
 def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     _check_sizes(problem)
     plan, result = _planned(site, problem)[1], problem.result
@@ -152,10 +137,10 @@ def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
         )
     if plan.grid.splits == 1:
         fused = specialised.program(problem.spec.epilogue, result)
-        if fused.sums:
-            return _emitting_sums(site, problem, plan, fused, a)
         launch, factors = plan.launch(fused), _factors(problem, a)
-        return specialised.run_with_epilogue(site, target, launch, fused, factors, a, like)
+        return specialised.run_with_epilogue(
+            site, target, launch, fused, factors, a, like, plan.grid.shares, plan.grid.samples
+        )
 
     def in_splits(bare: Problem, a: Arrays) -> Mapping[str, Array]:
         launch, splits = plan.launch(specialised.program(Chain(), WORKSPACE)), plan.grid.splits

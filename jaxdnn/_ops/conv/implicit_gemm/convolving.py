@@ -8,16 +8,24 @@ from typing import NamedTuple
 from jaxdnn._core.device import Device
 from jaxdnn._fusion.program import Program
 from jaxdnn._nvrtc.launch import Launch
-from jaxdnn._nvrtc.parameters import WORKSPACE, divisor, integers, pointer
-from jaxdnn._ops.arguments import ceil_div, part_size
+from jaxdnn._nvrtc.parameters import divisor, integers, pointer
+from jaxdnn._ops.arguments import ceil_div, part_size, round_up
 from jaxdnn._ops.conv import specialised
-from jaxdnn._ops.conv.implicit_gemm import pipeline, reach
+from jaxdnn._ops.conv.implicit_gemm import finishers, pipeline, reach
 from jaxdnn._ops.conv.implicit_gemm.chunk import Weights
 from jaxdnn._ops.conv.implicit_gemm.columns import TILE_COLUMNS, Columns, column_splits
-from jaxdnn._ops.conv.implicit_gemm.cost import Copies, Schedule, Stores, Work
+from jaxdnn._ops.conv.implicit_gemm.cost import (
+    Copies,
+    Elementwise,
+    Finishing,
+    Schedule,
+    Stores,
+    Work,
+)
+from jaxdnn._ops.conv.implicit_gemm.finishers import Finishers
 from jaxdnn._ops.conv.implicit_gemm.panels import HEADER_BYTES, SECTOR_BYTES
 from jaxdnn._ops.conv.implicit_gemm.patch import Depth, Patch, Source, depths
-from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
+from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid, Registers
 from jaxdnn._ops.conv.implicit_gemm.search import Space
 from jaxdnn._ops.conv.implicit_gemm.tiles import best_tile
 from jaxdnn._ops.conv.spec import SOURCES, Problem
@@ -25,6 +33,7 @@ from jaxdnn._ops.window import in_3d
 
 MOST_BY_CHANNEL = 4  # The epilogue's values that shared memory has room for.
 _MOST_UNROLLED = 48  # The left fragments of one pass of the innermost loop.
+_MOST_STAGES = 4
 # A block's warps, and each one's tiles of rows.
 _SHAPES = (8, 2), (8, 1), (8, 4), (12, 1), (12, 2), (12, 3), (12, 4), (4, 1), (4, 2), (4, 4)
 
@@ -39,6 +48,36 @@ class Product(NamedTuple):
     row_tiles: int  # Of 16 rows, for each warp.
     warps: int
     epilogue: Program
+    on_fragments: Program | None  # The prologue, if it runs there.
+    finishers: Finishers | None = None
+
+    @property
+    def is_by_sample(self) -> bool:
+        """Whether a block must keep to one sample."""
+        return any(fused and fused.is_by_sample for fused in (self.epilogue, self.on_fragments))
+
+    def blocks(self, device: Device) -> list[Block]:
+        gathers = not (self.patch.by_tma and self.weights.by_tma)
+        producer = pipeline.producer_registers(gathers, self.patch.prologue)
+        consumer = self.columns.registers(self.row_tiles)
+        consumer += 8 + 4 * len(self.on_fragments.prepared) if self.on_fragments else 0
+        if team := self.finishers:
+            needs = Registers(consumer, producer, team.registers)
+            return pipeline.blocks(device, self.warps, self.columns, needs, team.warps)
+        consumer += len(self.epilogue.sums) * (8 + self.columns.period)
+        return pipeline.blocks(device, self.warps, self.columns, Registers(consumer, producer))
+
+    def with_finishers(self) -> Iterator["Product"]:
+        """A slot of their ring is a tile or half of one."""
+        columns, result = self.columns, Source.of(self.problem, self.problem.result)
+        if result.piece < TILE_COLUMNS or not finishers.may_pay(self.epilogue):
+            return
+        for warps, slots in itertools.product(finishers.WARPS, (1, 2)):
+            tiles, left_over = divmod(self.row_tiles, slots)
+            rows = 16 * tiles * self.warps // columns.warps
+            team = Finishers(self.epilogue, warps, tiles, rows, columns.groups * columns.tiles)
+            if not left_over and team.steps <= finishers.MOST_STEPS:
+                yield self._replace(finishers=team)
 
 
 class Plan(NamedTuple):
@@ -63,6 +102,8 @@ class Plan(NamedTuple):
     @property
     def _stores(self) -> Stores:
         _, patch, _, columns, row_tiles, *_ = self.product
+        if self.product.finishers:
+            return Stores()
         result, phases = self._result, len(patch.taps_of_phases)
         rows, stride = phases * math.prod(patch.tile), len(patch.reaches[-1].phases)
         size = columns.groups * min(TILE_COLUMNS * columns.tiles, result.channels) * result.itemsize
@@ -109,11 +150,19 @@ class Plan(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        _, patch, weights, columns, _, warps, epilogue = self.product
+        _, patch, weights, columns, _, warps, epilogue, on_fragments, team = self.product
         ring = self._patch_slots * patch.bytes + self._chunk_slots * weights.bytes(self.chunk_taps)
         by_channel = 4 * MOST_BY_CHANNEL * columns.groups * columns.tiles * TILE_COLUMNS
         adding_sums = 4 * 32 * warps * columns.period * len(epilogue.sums)
-        return HEADER_BYTES + max(ring + patch.table_bytes + by_channel, adding_sums)
+        tables = patch.table_bytes + (team.shared_bytes if team else by_channel)
+        if team:
+            adding_sums = max(adding_sums, 4 * 32 * team.warps * TILE_COLUMNS * len(epilogue.sums))
+        if on_fragments:  # Rounding lets layers of similar widths share a variant.
+            width = 1 << (max(len(on_fragments.prepared), 1) - 1).bit_length()
+            tables += round_up(
+                4 * width * (self._slabs * patch.depth.channels + TILE_COLUMNS), 4096
+            )
+        return HEADER_BYTES + max(ring + tables, adding_sums)
 
     @property
     def _tiles(self) -> int:
@@ -121,7 +170,7 @@ class Plan(NamedTuple):
 
     @property
     def schedule(self) -> Schedule:
-        problem, patch, weights, columns, row_tiles, _, epilogue = self.product
+        problem, patch, weights, columns, row_tiles, _, epilogue, on_fragments, team = self.product
         taps, chunks, slabs = patch.taps_of_phases, sum(self._chunks), self._slabs
         of_weights = Copies().plus(weights.copies(sum(taps)), slabs)
         first, each = (of_weights, Copies()) if self.keeps_weights else (Copies(), of_weights)
@@ -133,6 +182,14 @@ class Plan(NamedTuple):
             steps=slabs * chunks,
             conflicts=patch.conflicts,
             stores=self._stores,
+            finishing=team.finishing(len(taps) * row_tiles // team.slot_tiles)
+            if team
+            else Finishing(),
+            elementwise=Elementwise(
+                pipeline.instructions_on_fragments(on_fragments),
+                *(epilogue.instructions, len(epilogue.tensors), max(len(epilogue.results), 1))
+                * (self.grid.splits == 1),
+            ),
         )
         schedule = Schedule(
             self.block, self.grid, columns, row_tiles, self.stages, self._tiles, work, first
@@ -144,9 +201,7 @@ class Plan(NamedTuple):
         return schedule._replace(partial_bytes=partial_bytes, more_launches=launches)
 
     def launch(self, fused: Program) -> Launch:
-        """With one share it writes `sums`, and otherwise a part of each to the workspace."""
-        problem, patch, weights, columns, row_tiles, warps, _ = self.product
-        sums = WORKSPACE if self.grid.shares > 1 else "sums"
+        problem, patch, weights, columns, row_tiles, warps, _, on_fragments, team = self.product
         result, axes = self._result, in_3d(problem.spec.axes)
         phases = patch.phases([1, *(axis.window for axis in axes)])
         weight_taps, places = zip(*itertools.chain(*phases))
@@ -155,7 +210,7 @@ class Plan(NamedTuple):
             problem.dtype,
             dict(
                 kWarpsDown=warps // columns.warps,
-                **columns.constants(row_tiles, self.block.consumer_registers),
+                **columns.constants(row_tiles, self.block.registers.consumer),
                 kColumns=TILE_COLUMNS * columns.tiles,
                 **self.block.constants,
                 **weights.constants(self.chunk_taps),
@@ -165,6 +220,8 @@ class Plan(NamedTuple):
                 kKeepsWeights=self.keeps_weights,
                 kPatchSlots=self._patch_slots,
                 kChunkSlots=self._chunk_slots,
+                kSlotTiles=team.slot_tiles if team else row_tiles,
+                kPrologueInFragments=bool(on_fragments),
                 kSharedBytes=self.shared_bytes,
                 kSplitsDepth=self.grid.splits > 1,
                 kBySample=self.grid.samples > 1,
@@ -187,8 +244,8 @@ class Plan(NamedTuple):
                 slabs=self._slabs,
                 column_tiles=divisor(columns.parts),
                 epilogue=fused.parameter("Epilogue", "Result"),
-                prologue=specialised.prologue_parameter(patch.prologue),
-                sums=pointer("A", sums if fused.sums else None),
+                prologue=specialised.prologue_parameter(patch.prologue or on_fragments),
+                sums=specialised.sums_parameter(fused, self.grid.shares),
             ),
             blocks=self.grid.blocks,
             threads=[self.block.threads],
@@ -205,7 +262,7 @@ def _with_largest_chunks(product: Product, block: Block, grid: Grid, room: int) 
     taps, slabs = patch.taps_of_phases, patch.slabs // grid.splits
     fewest = pipeline.least_stages(patch.prologue)
     if sum(taps) <= weights.most_taps and slabs * weights.bytes(sum(taps)) + 2 * patch.bytes < room:
-        for stages in range(4, fewest - 1, -1):
+        for stages in range(_MOST_STAGES, fewest - 1, -1):
             if (kept := Plan(product, block, grid, stages, sum(taps), True)).shared_bytes <= room:
                 return kept
     for stages in range(3, fewest - 1, -1):
@@ -221,25 +278,35 @@ def _with_largest_chunks(product: Product, block: Block, grid: Grid, room: int) 
 def _grids(device: Device, product: Product, block: Block, most_partials: int) -> Iterator[Grid]:
     parts, slabs = product.columns.blocks(product.problem.spec.groups), product.patch.slabs
     grid, samples = Grid.filling(device, block, parts, product.patch.tiles), product.problem.batch
-    if product.epilogue.is_by_sample:
+    if product.is_by_sample:
         # The samples may not fill one wave of blocks evenly, and then more waves may.
         of_wave = device.multiprocessors * block.resident / (parts * samples)
         counts = {min(max(int(n * of_wave), 1), product.patch.tiles // samples) for n in (1, 2, 3)}
         yield from (Grid(parts, shares, 1, samples) for shares in sorted(counts))
     else:
         yield grid
+    if product.finishers or (product.on_fragments and product.on_fragments.is_by_sample):
+        return
     spare = min(device.multiprocessors * block.resident // (parts * grid.shares), most_partials)
     if splits := max((n for n in range(2, min(spare, slabs) + 1) if slabs % n == 0), default=0):
         yield grid._replace(splits=splits)
 
 
+def _plans_of(device: Device, product: Product, most_partials: int) -> Iterator[Plan]:
+    for block in product.blocks(device):
+        for grid in _grids(device, product, block, most_partials):
+            if plan := _with_largest_chunks(product, block, grid, block.shared_bytes(device)):
+                yield plan
+
+
 def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
     """The workspace has room for `most_partials` copies of the result in float32."""
-    of_pass, has_tma = reach.of_pass(problem), device.has_wgmma
     source, result = (Source.of(problem, n) for n in (SOURCES[problem.result], problem.result))
-    prologue = specialised.prologue(problem.spec.prologue)
+    prologue, on_fragments = pipeline.split_prologue(problem)
     epilogue = specialised.program(problem.spec.epilogue, problem.result)
     by_sample = epilogue.is_by_sample or problem.spec.prologue.whole.is_by_sample
+    problem = reach.as_one_line(problem, by_sample)
+    of_pass, has_tma = reach.of_pass(problem), device.has_wgmma
 
     def plans(shape: tuple[int, int], columns: Columns, depth: Depth) -> Iterator[Plan]:
         (warps, row_tiles), reaches = shape, depth.reaches(of_pass)
@@ -247,12 +314,10 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
             return
         if (columns.wgmma and depth.vectors % 2) or 4 * row_tiles * columns.of_warp % result.vector:
             return
-
-        def blocks(gathers: bool) -> list[Block]:
-            producers = pipeline.producer_registers(gathers, prologue)
-            return pipeline.blocks(device, warps, columns, row_tiles, producers, len(epilogue.sums))
-
-        if not blocks(gathers=False):
+        least = Registers(
+            columns.registers(row_tiles), pipeline.producer_registers(False, prologue)
+        )
+        if not pipeline.blocks(device, warps, columns, least):
             return
         tile = best_tile(reaches, 16 * row_tiles * warps // columns.warps, by_sample)
         patch = Patch(source, reaches, tile, depth, columns.groups, has_tma, prologue=prologue)
@@ -262,11 +327,9 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
             columns.wgmma and source.itemsize == 4 and not weights.by_tma
         ):
             return
-        product = Product(problem, patch, weights, columns, row_tiles, warps, epilogue)
-        for block in blocks(gathers=not (patch.by_tma and weights.by_tma)):
-            for grid in _grids(device, product, block, most_partials):
-                if plan := _with_largest_chunks(product, block, grid, block.shared_bytes(device)):
-                    yield plan
+        alone = Product(problem, patch, weights, columns, row_tiles, warps, epilogue, on_fragments)
+        for product in alone, *alone.with_finishers():
+            yield from _plans_of(device, product, most_partials)
 
     columns = column_splits(result.groups, result.channels, device.has_wgmma)
     return Space([_SHAPES, columns, depths(source, of_pass[-1])], plans)

@@ -7,6 +7,7 @@ from jaxdnn._core.device import CARDS, Device, overlapping
 from jaxdnn._ops.arguments import ceil_div
 from jaxdnn._ops.conv.implicit_gemm.columns import Columns
 from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
+from jaxdnn._ops.conv.specialised import ADDING_MICROSECONDS
 
 
 class Copies(NamedTuple):
@@ -33,6 +34,23 @@ class Stores(NamedTuple):
     strays: float = 0
 
 
+class Finishing(NamedTuple):
+    """What a block's finishers do."""
+
+    slots: int = 0
+    steps: int = 0  # For each thread.
+    bytes: int = 0  # Of the sums that the consumers hand over.
+
+
+class Elementwise(NamedTuple):
+    """The instructions for an element, and the arrays, of what runs beside the products."""
+
+    prologue: int = 0  # If that runs on fragments.
+    epilogue: int = 0
+    tensors: int = 0
+    results: int = 1
+
+
 class Work(NamedTuple):
     """What a block does for one tile."""
 
@@ -42,6 +60,8 @@ class Work(NamedTuple):
     steps: int  # Of the ring.
     conflicts: float  # The extra turns that shared memory takes over a matrix of the patch.
     stores: Stores = Stores()
+    finishing: Finishing = Finishing()
+    elementwise: Elementwise = Elementwise()
 
 
 class Schedule(NamedTuple):
@@ -77,6 +97,7 @@ class Rates(NamedTuple):
     # Of the schedulers.
     issuing_piece: float = 63
     issuing_word: float = 17
+    issuing_instruction: float = 1.3
     # How long one consumer waits.
     wgmma_fragment: float = 46
     mma_fragment: float = 2.5
@@ -84,23 +105,32 @@ class Rates(NamedTuple):
     loop_pass: float = 110
     round: float = 45
     last_round: float = 31
+    prologue_instruction: float = 2
+    epilogue_instruction: float = 2
+    fetch: float = 150
+    # How long one finisher waits.
+    finishing_instruction: float = 2
+    finishing_step: float = 100
+    finishing_slot: float = 200
+    tensor_latency: float = 1200
     # How long one producer waits.
     piece_latency: float = 13
     word_latency: float = 71
     element_latency: float = 99
+    patch_instruction: float = 4
     step: float = 390
     copy_latency: float = 1000
     wave: float = 5300
 
 
 _FITTED = Rates()
-_LAUNCH_MICROSECONDS = 2  # What a kernel adds that only sums partial results.
-_CYCLES_OF_INSTRUCTION = 2  # For a warp that shares its scheduler. This one is not fitted.
+_SCHEDULERS = 4
+_VECTOR = 8  # The elements that a thread has in a fragment, a round or a step.
 
 
 def _in_producer(copies: Copies, rates: Rates) -> float:
     gathering = rates.piece_latency * copies.pieces + rates.word_latency * copies.words
-    computing = _CYCLES_OF_INSTRUCTION * copies.instructions
+    computing = rates.patch_instruction * copies.instructions
     return gathering + rates.element_latency * copies.elements + computing
 
 
@@ -111,17 +141,23 @@ def _of_shared_units(device: Device, s: Schedule, rates: Rates) -> float:
     product = rates.wgmma if columns.wgmma else max(rates.mma, rates.wgmma * slowness)
     left = 4 * s.row_tiles * columns.warp_groups
     right = 2 * columns.of_warp * (s.row_tiles / 4 if columns.wgmma else 1)
+    arrays = work.elementwise.tensors + work.elementwise.results
     accessing = (
         rates.matrix * (steps * (left + right) + copies.bytes / 128)
         + rates.conflict * work.conflicts * steps * left
         + rates.piece * copies.pieces
         + rates.word * (copies.words + copies.elements)
         + rates.gathered_stray * copies.strays
-        + rates.sector * stores.sectors
-        + rates.stored_stray * stores.strays
+        + (rates.sector * stores.sectors + rates.stored_stray * stores.strays) * arrays
+        + rates.matrix * work.finishing.bytes * (2 + arrays) / 128
     )
     issuing = rates.issuing_piece * copies.pieces + rates.issuing_word * copies.words
-    issuing += copies.instructions
+    fragments, rounds = steps * s.row_tiles, s.block.warps * stores.rounds
+    rounds += s.block.finishers * work.finishing.steps
+    of_warps = _VECTOR * (
+        fragments * work.elementwise.prologue + rounds * work.elementwise.epilogue
+    )
+    issuing += rates.issuing_instruction * (copies.instructions + of_warps / _SCHEDULERS)
     multiplying = product * steps * s.row_tiles * columns.of_warp
     return overlapping(multiplying, accessing, issuing, rates.box_row * copies.box_rows)
 
@@ -130,7 +166,18 @@ def _in_consumer(s: Schedule, rates: Rates) -> float:
     work, columns = s.work, s.columns
     each = rates.mma_fragment * columns.warp_groups + rates.mma_product * columns.of_warp
     multiplying = work.depth * s.row_tiles * (rates.wgmma_fragment if columns.wgmma else each)
-    return multiplying + rates.loop_pass * work.passes + rates.round * work.stores.rounds
+    fused = work.elementwise
+    multiplying += work.depth * s.row_tiles * _VECTOR * rates.prologue_instruction * fused.prologue
+    round = rates.round * fused.results + rates.fetch * fused.tensors
+    round += _VECTOR * rates.epilogue_instruction * fused.epilogue
+    return multiplying + rates.loop_pass * work.passes + round * work.stores.rounds
+
+
+def _in_finisher(work: Work, rates: Rates) -> float:
+    (slots, steps, _), fused = work.finishing, work.elementwise
+    step = rates.finishing_step + _VECTOR * rates.finishing_instruction * fused.epilogue
+    waiting = slots * rates.tensor_latency * bool(fused.tensors)
+    return overlapping(steps * step + slots * rates.finishing_slot, waiting)
 
 
 def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITTED) -> float:
@@ -139,18 +186,20 @@ def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITT
     work, grid = s.work, s.grid
     blocks = ceil_div(math.prod(grid), device.multiprocessors)
     together = min(blocks, s.block.resident)
-    consuming = _in_consumer(s, rates)
+    consuming, finishing = _in_consumer(s, rates), _in_finisher(work, rates)
     producing, copying = _in_producer(work.copies, rates), rates.box_row * work.copies.box_rows
     # A slot is filled and read in turn, so only the ring's other slots hide that.
     lap = (rates.copy_latency + rates.step) * work.steps + producing + copying + consuming
     tile = overlapping(
         together * _of_shared_units(device, s, rates),
         consuming,
+        finishing,
         producing + rates.step * work.steps,
         lap / s.stages,
     )
     ends = (
         (producing + together * copying) / work.steps
+        + finishing
         + _in_producer(s.first_copies, rates)
         + together * rates.box_row * s.first_copies.box_rows
         + rates.last_round * s.last_rounds * s.block.warps
@@ -158,4 +207,4 @@ def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITT
     waves = blocks / together
     cycles = waves * (ceil_div(s.tiles, grid.shares) * tile + ends) + (waves - 1) * rates.wave
     working = overlapping(1e3 * cycles / device.kilohertz, device.copying(traffic), power=6)
-    return working + device.copying(s.partial_bytes) + _LAUNCH_MICROSECONDS * s.more_launches
+    return working + device.copying(s.partial_bytes) + ADDING_MICROSECONDS * s.more_launches

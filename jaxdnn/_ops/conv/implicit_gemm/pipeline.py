@@ -1,11 +1,14 @@
-"""A block's warps and registers, and the grid: cc/cuda/conv/implicit_gemm/pipeline.cuh."""
+"""A block's warps and registers, and the grid: cc/cuda/conv/implicit_gemm/roles.cuh."""
 
 import functools
+import operator
 from typing import NamedTuple
 
 from jaxdnn._core.device import Device
 from jaxdnn._fusion.program import Program
+from jaxdnn._ops.conv import specialised
 from jaxdnn._ops.conv.implicit_gemm.columns import Columns
+from jaxdnn._ops.conv.spec import Problem
 
 PRODUCER_WARPS = 4
 PRODUCERS = 32 * PRODUCER_WARPS
@@ -16,23 +19,36 @@ _RESERVED_SHARED_BYTES = 1024  # For each block, by the driver.
 _MOST_RESIDENT = 3
 
 
+class Registers(NamedTuple):
+    """Those of a thread in each role."""
+
+    consumer: int
+    producer: int
+    finisher: int = 0
+
+
 class Block(NamedTuple):
     warps: int  # Those that multiply.
+    finishers: int
     resident: int  # On one multiprocessor.
-    consumer_registers: int
-    producer_registers: int  # Only on Hopper can these be fewer.
+    registers: Registers  # Only on Hopper can they differ.
 
     @property
     def threads(self) -> int:
-        return 32 * self.warps + PRODUCERS
+        return 32 * (self.warps + self.finishers) + PRODUCERS
+
+    @property
+    def even_registers(self) -> int:
+        """Those that each thread starts with."""
+        return min(_REGISTERS // (self.threads * self.resident) // 8 * 8, _MOST_REGISTERS)
 
     @property
     def constants(self) -> dict[str, int]:
-        differ = self.consumer_registers != self.producer_registers
         return dict(
             kResidentBlocks=self.resident,
-            kConsumerRegisters=self.consumer_registers * differ,
-            kProducerRegisters=self.producer_registers * differ,
+            kFinisherWarps=self.finishers,
+            kEvenRegisters=self.even_registers,
+            **{f"k{role.title()}Registers": n for role, n in self.registers._asdict().items()},
         )
 
     def shared_bytes(self, device: Device) -> int:
@@ -47,31 +63,46 @@ def producer_registers(gathers: bool, prologue: Program | None = None) -> int:
     return _REGISTERS_TO_GATHER if gathers else _REGISTERS_FOR_TMA
 
 
+def split_prologue(problem: Problem) -> tuple[Program | None, Program | None]:
+    """What runs on each patch, and what on each fragment. At most one of them is the prologue."""
+    prologue = specialised.prologue(problem.spec.prologue)
+    return (None, prologue) if problem.spec.is_pointwise else (prologue, None)
+
+
+def instructions_on_fragments(prologue: Program | None) -> int:
+    """An element is also widened, rounded again and masked."""
+    return prologue.instructions + 2 if prologue else 0
+
+
 def least_stages(prologue: Program | None) -> int:
     """The prologue has a slot of its own between the copies and the products."""
     return 3 if prologue else 2
 
 
+def _shared_out(device: Device, block: Block) -> Registers:
+    """From what each role needs to what it gets. The consumers get all that the others leave."""
+    needs, even = block.registers, block.even_registers
+    others = needs.producer * PRODUCERS + needs.finisher * 32 * block.finishers
+    most = min((even * block.threads - others) // (32 * block.warps) // 8 * 8, _MOST_REGISTERS)
+    has_enough = even >= max(min(most, needs.consumer + _WELCOME_REGISTERS), needs.finisher)
+    if has_enough or not device.has_wgmma:
+        return Registers(even, even, even)
+    return needs._replace(consumer=most)
+
+
 @functools.lru_cache(2**12)
 def blocks(
-    device: Device, warps: int, columns: Columns, row_tiles: int, producers: int, sums: int = 0
+    device: Device, warps: int, columns: Columns, needs: Registers, finishers: int = 0
 ) -> list[Block]:
-    """Those in which each of `warps` consumers has the registers for its product and for the
-    epilogue's `sums`, and each producer has `producers`."""
-    registers = columns.registers(row_tiles) + sums * (8 + columns.period)
-    threads, found = 32 * warps + PRODUCERS, []
+    """Those of `warps` consumers in which each role has the registers that it needs."""
+    found = []
     for resident in range(1, _MOST_RESIDENT + 1):
-        even = min(_REGISTERS // (threads * resident) // 8 * 8, _MOST_REGISTERS)
-        most = min(
-            (even * threads - producers * PRODUCERS) // (32 * warps) // 8 * 8, _MOST_REGISTERS
-        )
-        block = Block(warps, resident, even, even)
-        if device.has_wgmma and even < min(most, registers + _WELCOME_REGISTERS):
-            block = Block(warps, resident, most, producers)
+        block = Block(warps, finishers, resident, needs)
+        given = _shared_out(device, block)
         # The assembler wants each instruction to fit in the registers from before the exchange.
-        fits = even >= max(producers, columns.registers(1, batch=0))
-        if fits and block.consumer_registers >= registers:
-            found.append(block)
+        fits = block.even_registers >= max(needs.producer, columns.registers(1, batch=0))
+        if fits and all(map(operator.ge, given, needs)):
+            found.append(block._replace(registers=given))
     return found
 
 

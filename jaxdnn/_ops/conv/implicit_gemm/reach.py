@@ -1,6 +1,7 @@
 """Which elements of its source each position of a pass reads, along one axis."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from jaxdnn._ops.arguments import ceil_div
@@ -61,6 +62,15 @@ def backward(axis: Axis) -> Reach:
 
 def pointwise(size: int) -> Reach:
     return forward(Axis(size, size, 1))
+
+
+def as_one_line(problem: Problem, by_sample: bool) -> Problem:
+    """The pixels of a 1x1 convolution have no neighbours, so any run of them is a tile."""
+    if not problem.spec.is_pointwise:
+        return problem
+    batch = problem.batch if by_sample else 1
+    line = Axis(problem.positions // batch, problem.positions // batch, 1)
+    return problem._replace(spec=replace(problem.spec, axes=(line,)), batch=batch)
 
 
 def of_pass(problem: Problem) -> tuple[Reach, ...]:

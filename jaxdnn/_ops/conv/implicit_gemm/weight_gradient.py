@@ -7,16 +7,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxdnn._core.device import Device
+from jaxdnn._fusion.program import Program
 from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import WORKSPACE, divisor, pointer
 from jaxdnn._ops.arguments import ceil_div, part_size
 from jaxdnn._ops.conv import specialised
 from jaxdnn._ops.conv.implicit_gemm import pipeline, reach
 from jaxdnn._ops.conv.implicit_gemm.columns import TILE_COLUMNS, Columns, column_splits
-from jaxdnn._ops.conv.implicit_gemm.cost import Schedule, Work
+from jaxdnn._ops.conv.implicit_gemm.cost import Elementwise, Schedule, Work
 from jaxdnn._ops.conv.implicit_gemm.panels import HEADER_BYTES
 from jaxdnn._ops.conv.implicit_gemm.patch import Depth, Patch, Source, depths
-from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
+from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid, Registers
 from jaxdnn._ops.conv.implicit_gemm.search import Space
 from jaxdnn._ops.conv.implicit_gemm.tiles import best_tile
 from jaxdnn._ops.conv.spec import Problem
@@ -45,6 +46,10 @@ class Plan(NamedTuple):
     stages: int
 
     @property
+    def _on_fragments(self) -> Program | None:
+        return pipeline.split_prologue(self.problem)[1]
+
+    @property
     def _warps_deep(self) -> int:
         """Those that hold the same sums, each over a part of the tile."""
         return self.block.warps // (self.rows.warps * self.columns.warps)
@@ -68,7 +73,8 @@ class Plan(NamedTuple):
     def schedule(self) -> Schedule:
         copies, depth, shares = self.x.copies.plus(self.dy.copies), self._depth, self.grid.shares
         passes = sum(divmod(depth, self._steps_at_once))
-        work = Work(copies, depth, passes, steps=1, conflicts=self.x.conflicts)
+        fused = Elementwise(pipeline.instructions_on_fragments(self._on_fragments))
+        work = Work(copies, depth, passes, steps=1, conflicts=self.x.conflicts, elementwise=fused)
         partial_bytes = 4 * shares * math.prod(self.problem.shape("w")) * (shares > 1)
         return Schedule(
             self.block,
@@ -93,7 +99,7 @@ class Plan(NamedTuple):
             problem.dtype,
             dict(
                 kWarpsDown=rows.warps,
-                **self.columns.constants(rows.tiles, self.block.consumer_registers),
+                **self.columns.constants(rows.tiles, self.block.registers.consumer),
                 kWarpsDeep=self._warps_deep,
                 **self.block.constants,
                 kStages=self.stages,
@@ -101,6 +107,7 @@ class Plan(NamedTuple):
                 kTaps=len(taps),
                 kTapPlaces=[place for _, place in taps],
                 kChunkTaps=rows.chunk_taps,
+                kPrologueInFragments=bool(self._on_fragments),
                 kSharedBytes=self.shared_bytes,
             ),
             dict(
@@ -112,7 +119,7 @@ class Plan(NamedTuple):
                 column_tiles=divisor(self.columns.parts),
                 slabs=divisor(x.slabs),
                 chunks=divisor(ceil_div(len(taps), rows.chunk_taps)),
-                prologue=specialised.prologue_parameter(x.prologue),
+                prologue=specialised.prologue_parameter(x.prologue or self._on_fragments),
             ),
             blocks=self.grid.blocks,
             threads=[self.block.threads],
@@ -132,16 +139,18 @@ def _row_splits(taps: int, tap_rows: int, columns: Columns, warps: int) -> Itera
 
 def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
     """The workspace has room for `most_partials` copies of w in float32."""
+    by_sample = problem.spec.prologue.whole.is_by_sample
+    problem = reach.as_one_line(problem, by_sample)
     of_pass, has_tma = reach.of_pass(problem), device.has_wgmma
     inputs, outputs = Source.of(problem, "x"), Source.of(problem, "y")
     in_place = tuple(reach.pointwise(along.positions) for along in of_pass)
-    prologue = specialised.prologue(problem.spec.prologue)
+    prologue, on_fragments = pipeline.split_prologue(problem)
 
     @functools.cache
     def patches(columns: Columns, depth: Depth, positions: int) -> tuple[Patch, Patch]:
         reaches, channels = depth.reaches(of_pass), TILE_COLUMNS * columns.tiles
         width = Depth(channels, 1, channels // outputs.vector)
-        tile = best_tile(reaches, positions, problem.spec.prologue.whole.is_by_sample)
+        tile = best_tile(reaches, positions, by_sample)
         x = Patch(inputs, reaches, tile, depth, columns.groups, has_tma, prologue=prologue)
         return x, Patch(outputs, in_place, tile, width, columns.groups, has_tma, is_depth=True)
 
@@ -156,7 +165,9 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
         producers = pipeline.producer_registers(not (x.by_tma and dy.by_tma), prologue)
         for rows in _row_splits(taps, depth.vectors * inputs.vector, columns, warps):
             parts = x.slabs * columns.blocks(inputs.groups) * ceil_div(taps, rows.chunk_taps)
-            for block in pipeline.blocks(device, warps, columns, rows.tiles, producers):
+            consumers = columns.registers(rows.tiles)
+            consumers += 12 + 2 * rows.tiles * len(on_fragments.prepared) if on_fragments else 0
+            for block in pipeline.blocks(device, warps, columns, Registers(consumers, producers)):
                 grid = Grid.filling(device, block, parts, min(x.tiles, max(most_partials, 1)))
                 room = block.shared_bytes(device)
                 stages = min(

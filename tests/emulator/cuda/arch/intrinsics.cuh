@@ -12,6 +12,8 @@ inline int OwnWarp() { return threadIdx.x / 32; }
 
 inline unsigned Opaque(unsigned value) { return value; }
 
+inline void KeepInRegister(float&) {}
+
 inline void SyncGrid() { emulator::Wait(emulator::Thread::kAtGridBarrier); }
 
 template <typename P>

@@ -6,18 +6,15 @@
 
 namespace jaxdnn::cuda {
 
-constexpr int kHeaderBytes = 1024;
+constexpr int kFirstOnwardSlot = 14, kHeaderBytes = 1024;
 
 inline uint32_t SharedAddress() { return 0; }
 
 // It serves only for the warps that remain once the others are done.
 inline void SyncWarps(int, int) { __syncthreads(); }
 
-template <int kRegisters>
-void LowerRegistersTo() {}
-
-template <int kRegisters>
-void RaiseRegistersTo() {}
+template <int kFrom, int kTo>
+void ChangeRegisters() {}
 
 struct Barrier {
   int expected, arrived, bytes, parity;
@@ -40,9 +37,10 @@ class Ring {
  public:
   static inline Barrier filled[16], freed[16];
 
-  static void SetUp(int consumer_warps, int producers = 1) {
+  static void SetUp(int consumer_warps, int producers = 1, int onward_warps = 0) {
     for (int i = 0; threadIdx.x == 0 && i < 16; ++i) {
       filled[i] = {producers}, freed[i] = {consumer_warps};
+      if (onward_warps && i >= kFirstOnwardSlot) filled[i] = freed[i], freed[i] = {onward_warps};
     }
     __syncthreads();
   }

@@ -1,0 +1,22 @@
+"""A concatenation that extends an earlier one, as in a DenseNet, copies that one as a whole.
+
+XLA would gather all the first pieces again, in a loop that is three times as slow as a copy.
+"""
+
+from typing import Any
+
+from jax import lax
+
+from jaxdnn._accelerate.graph.nodes import Graph, Node, require
+from jaxdnn._accelerate.graph.rewriting import Match
+
+
+def growing_concatenation(root: Node, graph: Graph) -> Match:
+    require(root.op == "concatenate" and graph.kernel_sizes)
+    readers = graph.readers[root]
+    require({"concatenate"} < {reader.op for reader in readers if reader})
+
+    def run(*parts: Any) -> Any:
+        return lax.optimization_barrier(lax.concatenate(parts, root.params["dimension"]))
+
+    return Match(Node("marked", root.args, run=run))
