@@ -162,5 +162,6 @@ def test_a_preferred_element_type(dtype, rounded):
 def test_a_convolution_of_integers_runs_as_written():
     fn = partial(conv, preferred_element_type="int32")
     x, w = np.ones(IMAGE, "int8"), np.ones(WINDOW, "int8")
-    with pytest.warns(jaxdnn.AccelerateWarning):
+    # XLA has no such convolution on a GPU.
+    with jax.default_device(jax.devices("cpu")[0]), pytest.warns(jaxdnn.AccelerateWarning):
         np.testing.assert_array_equal(jaxdnn.accelerate(fn)(x, w), fn(x, w))

@@ -134,7 +134,7 @@ NETWORKS = {
     ),
     "squeeze-and-excitation": (
         squeeze_and_excitation,
-        {"conv+bias+sums": 1, "conv+prologue+bias": 1},
+        {"conv+bias+sums": 1, "sample_sum+sums": 1, "conv+prologue+bias": 1},
     ),
     "drop path": (
         lambda m, x: x + m.conv(x) / 0.75 * (jnp.arange(len(x)) > 0)[:, None, None, None],
@@ -170,9 +170,9 @@ def arguments(name, dtype="bfloat16", shape=(4, 9, 10, 16)):
     return jitter(jax.jit(model(name, dtype).init)(jax.random.key(0), x)), x
 
 
-def assert_as_good_as_plain(name, got, args, measure=results):
+def assert_as_good_as_plain(name, got, args, measure=results, want=None):
     """Against float64. A gradient that is zero but for rounding is measured against the largest."""
-    want = in_float64(lambda *a: measure(applied(name, "float64"), a), *args)
+    want = want or in_float64(lambda *a: measure(applied(name, "float64"), a), *args)
     plain = measure(applied(name, args[1].dtype), args, strictly)
     ours, theirs = (
         np.array([np.linalg.norm(np.float64(a) - b) for a, b in zip(side, want, strict=True)])
@@ -188,6 +188,20 @@ def test_it_is_marked_and_keeps_its_meaning(name):
     fast, args = jaxdnn.accelerate(applied(name)), arguments(name)
     assert recognised(fast, *args) == NETWORKS[name][1]
     assert_as_good_as_plain(name, results(fast, args, strictly), args)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+@cases("name", NETWORKS)
+def test_at_a_size_where_it_is_chosen(name, monkeypatch):
+    """A CPU would take minutes, so the reference is plain JAX in float32."""
+    monkeypatch.undo()
+    variables, _ = arguments(name)
+    x = normal(40, 169, 171, 16, dtype="bfloat16") * np.linspace(1, 2, 40)[:, None, None, None]
+    args = variables, x.astype(jnp.bfloat16)
+    want = jax.device_get(results(applied(name, "float32"), (variables, np.float32(args[1]))))
+    got = results(jaxdnn.accelerate(applied(name)), args, strictly)
+    assert_as_good_as_plain(name, got, args, want=want)
 
 
 def test_a_dense_layer_over_pixels_takes_its_gelu_and_others_are_left():
@@ -230,7 +244,7 @@ def test_a_norm_whose_input_stays_on_the_chip_stays_a_kernel(monkeypatch):
     ],
 )
 def test_on_the_gpus_kernels(name, monkeypatch):
-    monkeypatch.setattr(kernel, "_copying_in_xla", lambda *_: 1e9)
+    monkeypatch.setattr(kernel, "_pass_in_xla", lambda *_: 1e9)
     args = arguments(name)
     with ExitStack() as stack:
         stack.enter_context(only_candidates(implicit_gemm))

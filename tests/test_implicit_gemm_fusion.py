@@ -36,7 +36,7 @@ FUSED = {
 
 @pytest.fixture
 def wherever_it_can(monkeypatch):
-    monkeypatch.setattr(kernel, "_copying_in_xla", lambda *_: 1e9)
+    monkeypatch.setattr(kernel, "_pass_in_xla", lambda *_: 1e9)
 
 
 def spec_of(case):
@@ -195,6 +195,26 @@ def test_random_layers_are_exact_under_any_plan(seed):
 def test_the_plans_for_a_whole_card_are_exact_time_after_time(case, by_sample):
     whole = device.current().multiprocessors
     assert counts(check(case, by_sample, runs=50, multiprocessors=whole)) == (2, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.exhaustive
+def test_tma_does_not_write_over_what_is_still_to_be_read():
+    """Many finishers with short rows keep the consumers' loads waiting in their queue."""
+    case = Case((64, 56, 56, 64), (1, 1), 256)
+
+    def is_crowded(plan):
+        _, patch, _, columns, row_tiles, *_ = plan.product
+        sizes = plan.block.warps, plan.block.finishers, row_tiles, columns.of_warp
+        return sizes == (12, 12, 2, 2) and patch.depth.vectors == 2 and not columns.wgmma
+
+    x, w, residual = integers(case.shape, case.weights, (*case.shape[:-1], case.outputs))
+    want, *args = (jnp.asarray(a, case.dtype) for a in (x @ w[0, 0] + residual, x, w, residual))
+    whole = device.current().multiprocessors
+    with running(0, is_crowded, multiprocessors=whole), collected() as found:
+        step = jax.jit(lambda x, w, residual: case.conv(x, w, residual=residual))
+        assert all(jnp.array_equal(step(*args), want) for _ in range(1000))
+    assert all("kFinisherWarps = 12" in variant for variant in found)
 
 
 def step_and_types(case, by_sample):

@@ -5,6 +5,7 @@ The adjoint of `relu(z + bias)` takes the result's gradient as its Z. Its value 
 """
 
 import functools
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.expression import (
     BIT,
     LEAVES,
+    ONE,
     ZERO,
     Expression,
     Z,
@@ -77,6 +79,13 @@ def tangent(chain: Chain, tangents: Mapping[str, str], primal: str) -> Chain:
         if terms := [term for share in shares for term in share if isinstance(term, Expression)]:
             directions[e] = functools.reduce(Expression.__add__, terms)
     return Chain((forward.map(lambda e: directions.get(e, ZERO)),))
+
+
+def slopes(e: Expression) -> dict[str, Expression]:
+    """Its derivative along each array that it reads, and under INPUT's name along Z."""
+    found = _pull_back([(e, ONE)])
+    leaves = {leaf.label: leaf for leaf in in_order([e]) if leaf.op in LEAVES} | {INPUT.label: Z}
+    return defaultdict(lambda: ZERO, {name: found.get(leaf, ZERO) for name, leaf in leaves.items()})
 
 
 def _value_after(chain: Chain) -> Expression:

@@ -138,7 +138,7 @@ def _cudnn_gradient(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, A
     return cudnn.run(site, "activate_grad", a, dict(dx=a.dy), **activation.attributes)
 
 
-def _on_spatial_shard(shard: SpatialShard, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
+def on_spatial_shard(shard: SpatialShard, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
     if -1 in shard.cuts:
         raise Unsupported(CHANNELS_ARE_SHARDED)
     return shard.run(spec, a)
@@ -149,7 +149,7 @@ def activation_op(name: str, with_cudnn: bool = True) -> tuple[Op, Backward]:
     backward = {("cpu", "native"): _gradient_on_the_cpu, ("cuda", "native"): _gradient_on_the_gpu}
     if with_cudnn:
         forward["cuda", "cudnn"], backward["cuda", "cudnn"] = _cudnn, _cudnn_gradient
-    op = Op(name, definition, forward, batched="x y", spatial=_on_spatial_shard)
+    op = Op(name, definition, forward, batched="x y", spatial=on_spatial_shard)
     saves = lambda spec, _: " ".join(spec.backward.reads())
     types = lambda spec, a: outline_of(spec.backward, a.dy, spec.spatial)
     return op, Backward(

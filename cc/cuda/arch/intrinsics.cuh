@@ -70,7 +70,7 @@ __device__ __forceinline__ void AwaitCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// Makes this thread's writes to shared memory visible to TMA and the tensor cores.
+// Orders this thread's accesses to shared memory before those of TMA and the tensor cores.
 // It also waits for the thread's accesses to global memory, so those should come after it.
 __device__ __forceinline__ void PublishWrites() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -133,6 +133,7 @@ __device__ __forceinline__ void Consume(const Parameters& p, int warp, int panel
           Each<4>([&](int i) {
             LoadFragments<false>(SlotAt(slot) + fragment(i), inputs[i].tensors[k].parts);
           });
+          PublishWrites();  // Or TMA could fill the slot again before those loads have run.
         }
         Ring::Free(slot);
       }

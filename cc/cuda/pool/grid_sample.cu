@@ -1,7 +1,5 @@
 // Samples images at the points of a grid. A team of neighbouring threads shares a point, and its
 // members take turns along the channels. The gradient of x is added up with atomics.
-//
-// These kernels have been compiled, and have never run on a GPU.
 
 #include "common/grid_sample.h"
 #include "cuda/arch/indexer.cuh"

@@ -11,6 +11,7 @@ from jax import Array
 from jaxdnn._accelerate.graph.nodes import Graph, Node, require
 from jaxdnn._accelerate.graph.rewriting import Match
 from jaxdnn._accelerate.rules.replacing import replacing
+from jaxdnn._core.layout import row_major
 from jaxdnn._ops.arguments import common_type
 from jaxdnn._ops.conv.api import conv, conv_transpose
 
@@ -74,7 +75,9 @@ class Convolution:
         else:
             reaches = [d * (w.shape[a] - 1) for d, a in zip(self.dilation, window)]
             options["padding"] = [(r - lo, r - hi) for r, (lo, hi) in zip(reaches, self.padding)]
-            w = _grouped_by_input(jnp.transpose(w, (*window, outputs, inputs)), self.groups)
+            w = _grouped_by_input(
+                jnp.transpose(row_major(w), (*window, outputs, inputs)), self.groups
+            )
             y = conv_transpose(x, w, stride=self.input_dilation, flip_kernel=True, **options)
         batch, channels, *space = self.y_axes
         return jnp.moveaxis(y.astype(self.dtype), range(y.ndim), (batch, *space, channels))

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import jax
 from jax import Array, lax
 
 from jaxdnn._accelerate.algebra.expansion import keeps_precision, unwritten
@@ -21,8 +20,8 @@ from jaxdnn._accelerate.rules.moments import outgrows_the_chip, statistics_of, t
 from jaxdnn._accelerate.rules.producer import Producer
 from jaxdnn._accelerate.rules.shortcut import handing_on, has_later_readers
 from jaxdnn._fusion.chain import Chain, unused
-from jaxdnn._fusion.evaluation import evaluate
 from jaxdnn._fusion.expression import Z, channel, sample
+from jaxdnn._ops.sample_sum import sample_sum
 
 
 def _convolution(root: Node, graph: Graph) -> tuple[Producer, View]:
@@ -97,18 +96,13 @@ def norm_prologue(root: Node, graph: Graph) -> Match:
 
 
 def _sum_by(reader: Node | None, graph: Graph) -> Node:
-    """Squeeze-and-excitation sums a norm's result, perhaps in a wider type."""
+    """Squeeze-and-excitation sums a norm's result over its pixels, perhaps in a wider type."""
     if reader and keeps_precision(reader, reader.args[0].dtype) and len(graph.readers[reader]) == 1:
         (reader,) = graph.readers[reader]
     if not reader or reader.op != "reduce_sum":
         raise NoMatch
+    require(tuple(reader.params["axes"]) == tuple(range(1, len(reader.args[0].shape) - 1)))
     return reader
-
-
-@partial(jax.checkpoint, static_argnums=(0, 1))  # Or the backward pass would keep whole tensors.
-def _summed(chain: Chain, axes: tuple[int, ...], z: Array, operands: dict[str, Array]) -> Array:
-    """XLA makes one pass of this, which writes nothing large."""
-    return evaluate(chain.whole, z, operands, spatial=z.ndim - 2)[0].sum(axes)
 
 
 def _pays(z: Node, conv: Producer) -> bool:
@@ -142,7 +136,7 @@ def _dissolved(norm: Producer, inside: set[Node], conv: Producer, view: View) ->
         return [known.get(name) for name in norm.call.results]
 
     def total(node: Node, z: Array, operands: dict[str, Array]) -> Array:
-        return _summed(chain, tuple(node.params["axes"]), z, operands).astype(node.dtype)
+        return sample_sum(chain, z, operands).astype(node.dtype)
 
     statistics = statistics_of(norm, tracked=True)
     of_norm = Node("joined", [statistics, *(norm.operands[name] for name in own)], run=affine)

@@ -21,7 +21,6 @@ from jaxdnn._accelerate.graph.rewriting import Match
 from jaxdnn._accelerate.rules.convolution import Convolution
 from jaxdnn._accelerate.rules.replacing import replacing
 from jaxdnn._accelerate.rules.resize import as_resize
-from jaxdnn._core.layout import row_major
 from jaxdnn._ops.arguments import wide_type
 
 # The larger window is written and read in each pass. On an H100, the products that are saved take
@@ -100,7 +99,7 @@ def upsampled_convolution(root: Node, graph: Graph) -> Match:
     transposed = replace(conv, input_dilation=spatial, padding=padding)
 
     def run(x: Any, w: Any) -> Array:
-        w = view.forward(row_major(w))
+        w = view.forward(w)
         for axis, factor in zip(conv.w_axes[2:], spatial):
             w = _summed_taps(w, axis, factor)
         return transposed(jnp.asarray(x, conv.x.dtype), w.astype(conv.w.dtype))

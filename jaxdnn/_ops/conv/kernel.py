@@ -1,6 +1,7 @@
 """What a convolution kernel states about itself, and how that makes it a candidate."""
 
 import contextlib
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -15,11 +16,14 @@ from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.evaluation import evaluate
 from jaxdnn._fusion.peeling import Refusal, has_arithmetic_by_channel, peel
+from jaxdnn._fusion.program import program_of
 from jaxdnn._ops.arguments import widen
 from jaxdnn._ops.conv.spec import SOURCES, ConvSpec, Problem
 
 # What one more small kernel adds to a step, on an H100.
 LAUNCH_MICROSECONDS = 4
+# Its exact functions and half-precision roundings take this many times our instructions.
+_SLOWNESS_OF_XLA = 5
 
 Solve = Callable[[Problem, Arrays], Mapping[str, Array]]
 
@@ -30,10 +34,12 @@ def _in_xla(site: Site, step: Step, z: Array, a: Arrays) -> tuple[Array, dict[st
     return value.astype(z.dtype) if step.changes_its_tensor else z, results | sums
 
 
-def _copying_in_xla(site: Site, step: Step, size: int) -> float:
-    """The microseconds of a pass over tensors of `size` bytes."""
-    writes = step.changes_its_tensor or bool(step.emits)
-    return site.device.copying((1 + len(step.reads("tensor")) + writes) * size)
+def _pass_in_xla(site: Site, step: Step, problem: Problem, name: str) -> float:
+    """The microseconds of a pass over tensors that are like the problem's of this name."""
+    arrays = 1 + len(step.reads("tensor")) + (step.changes_its_tensor or bool(step.emits))
+    instructions = program_of(step).instructions * math.prod(problem.shape(name))
+    copying = site.device.copying(arrays * problem.bytes_of(name))
+    return max(copying, _SLOWNESS_OF_XLA * site.device.issuing(instructions))
 
 
 def solve_peeled(
@@ -100,8 +106,8 @@ class ConvKernel:
         if not prologue:
             return apart, ""
         if apart is not None and self.platform != "cpu":
-            size = problem.bytes_of(SOURCES[problem.result])
-            apart += _copying_in_xla(site, prologue.whole, size) + LAUNCH_MICROSECONDS
+            source = SOURCES[problem.result]
+            apart += _pass_in_xla(site, prologue.whole, problem, source) + LAUNCH_MICROSECONDS
         if reason := self.prologue_refusal(problem):
             return apart, reason
         with contextlib.suppress(Unsupported):  # It may have no room for the prologue.
@@ -116,7 +122,7 @@ class ConvKernel:
         if microseconds is None or self.platform == "cpu":
             return microseconds
         if rest:
-            microseconds += _copying_in_xla(site, rest.whole, problem.bytes_of(problem.result))
+            microseconds += _pass_in_xla(site, rest.whole, problem, problem.result)
         if has_arithmetic_by_channel(taken) and not self.is_self_contained:
             microseconds += 2 * LAUNCH_MICROSECONDS  # For the weight's cast, and for that.
         return microseconds
@@ -131,12 +137,12 @@ class ConvKernel:
             site.notes.append(f"XLA runs the prologue, since {reason}")
             problem, a[source] = problem.starting_with(Chain()), value
         if "w" in a and not self.is_self_contained:
-            a["w"] = row_major(a.w.astype(problem.dtype))
+            a["w"] = a.w.astype(problem.dtype)
+            # With the channels first, the caller's weight is the transposed one.
+            a["w"] = a.w if spec.channels_first else row_major(a.w)
         out = solve_peeled(
             site, problem, a, partial(self.refusal, problem), partial(self.run, site)
         )
-        if result == "w":
-            out["w"] = row_major(out["w"])
         if result == "w" and site.shards.names:
             out["w"] = site.shards.sum(widen(out["w"])).astype(problem.dtype)
         return early | out

@@ -204,7 +204,8 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, int warp
         at.weights = step.Weights(slot);
         at.prologue = PrologueOfBlock(p).From(step.slab * Source::kChannels);
         MultiplyChunk(sums, at, step.tap, step.end);
-        Ring::Free(slot);
+        constexpr bool kMayOvertake = !kWgmma && (Source::kByTma || kWeightsByTma);
+        kMayOvertake ? FreeOnceRead(slot, sums, p.channels) : Ring::Free(slot);
       });
       if constexpr (kFinisherWarps > 0) {
         finishers.HandOver(sums, top, at.first_tile);

@@ -22,6 +22,18 @@ __device__ __forceinline__ int Peel(unsigned& n) {
   return remainder;
 }
 
+// Frees a slot from which `mma.sync` took its factors. An arrival can overtake an `ldmatrix` that
+// is still queued, and TMA would then write over what that is to read. So the barrier's address is
+// made to depend on the sums. A fence would also wait for the last tile's stores.
+template <int kRows, int kColumns>
+__device__ __forceinline__ void FreeOnceRead(int slot, const float (&sums)[kRows][kColumns][4],
+                                             int any_size) {
+  uint32_t bits = 0;
+  Each<kRows * kColumns>(
+      [&](int i) { bits |= BitCast<uint32_t>(sums[i / kColumns][i % kColumns][0]); });
+  Ring::Free(slot + (bits & (any_size >> 31)));
+}
+
 // One producer warp's part in filling a slot.
 struct Filling {
   int slot, warp;

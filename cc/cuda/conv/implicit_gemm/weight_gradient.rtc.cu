@@ -198,7 +198,8 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned
     const int slot = ring.Take();
     if constexpr (kWgmma && !Dy::kByTma) PublishWrites();
     MultiplyTile(sums, StageAt(slot), rows, share.tile, Factors::kDepth * share.layer);
-    Ring::Free(slot);
+    constexpr bool kMayOvertake = !kWgmma && (X::kByTma || Dy::kByTma);
+    kMayOvertake ? FreeOnceRead(slot, sums, p.weights) : Ring::Free(slot);
   }
 
   Each<kRowTiles>([&](int i) {

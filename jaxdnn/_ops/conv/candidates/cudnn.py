@@ -7,6 +7,7 @@ workspace and the other forms get a trial. The winner's engines are tuned in the
 import functools
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +17,7 @@ from jax import Array
 from jaxdnn._core import library
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.errors import Unsupported
+from jaxdnn._core.layout import row_major_gradient
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._fusion.peeling import unless_fixed
@@ -200,12 +202,24 @@ def _launch(site: Site, choice: _Choice, given: Problem, a: Arrays) -> Mapping[s
     return {given.result: out[problem.result]}
 
 
-def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
+def _solve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     choice = _choose(site, problem)
     solver = Solver(site, functools.partial(_launch, site, choice))
     solve = functools.partial(solver.rewritten, steps=choice.form.steps)
     refusal = "cuDNN fuses nothing with the channels first" * choice.form.channels_first
     return solve_peeled(site, problem, a, lambda _: refusal, solve)
+
+
+def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
+    spec = problem.spec
+    if problem.result != "w":
+        return _solve(site, problem, a)
+    if spec.is_pointwise and not spec.channels_first:
+        # It writes the outputs first, so with x and y exchanged it writes w as that is stored.
+        exchanged = problem._replace(spec=replace(spec, inputs=spec.outputs, outputs=spec.inputs))
+        return dict(w=_solve(site, exchanged, Arrays(x=a.y, y=a.x))["w"].swapaxes(-1, -2))
+    dw = _solve(site, problem, a)["w"]
+    return dict(w=dw if spec.channels_first else row_major_gradient(dw))
 
 
 def _refusal(problem: Problem, epilogue: Chain) -> str:

@@ -7,7 +7,7 @@ from jaxdnn._core.device import CARDS, Device, overlapping
 from jaxdnn._ops.arguments import ceil_div
 from jaxdnn._ops.conv.implicit_gemm.columns import Columns
 from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid
-from jaxdnn._ops.conv.specialised import ADDING_MICROSECONDS
+from jaxdnn._ops.conv.specialised import ADDING_MICROSECONDS, CHEAP_INSTRUCTIONS
 
 
 class Copies(NamedTuple):
@@ -97,7 +97,7 @@ class Rates(NamedTuple):
     # Of the schedulers.
     issuing_piece: float = 63
     issuing_word: float = 17
-    issuing_instruction: float = 1.3
+    issuing_instruction: float = 2.3
     # How long one consumer waits.
     wgmma_fragment: float = 46
     mma_fragment: float = 2.5
@@ -105,19 +105,19 @@ class Rates(NamedTuple):
     loop_pass: float = 110
     round: float = 45
     last_round: float = 31
-    prologue_instruction: float = 2
-    epilogue_instruction: float = 2
-    fetch: float = 150
+    prologue_instruction: float = 2.1
+    epilogue_instruction: float = 3.8
+    fetch: float = 630
     # How long one finisher waits.
-    finishing_instruction: float = 2
-    finishing_step: float = 100
-    finishing_slot: float = 200
-    tensor_latency: float = 1200
+    finishing_instruction: float = 0.75
+    finishing_step: float = 290
+    finishing_slot: float = 340
+    tensor_latency: float = 1600
     # How long one producer waits.
     piece_latency: float = 13
     word_latency: float = 71
     element_latency: float = 99
-    patch_instruction: float = 4
+    patch_instruction: float = 5.6
     step: float = 390
     copy_latency: float = 1000
     wave: float = 5300
@@ -169,7 +169,7 @@ def _in_consumer(s: Schedule, rates: Rates) -> float:
     fused = work.elementwise
     multiplying += work.depth * s.row_tiles * _VECTOR * rates.prologue_instruction * fused.prologue
     round = rates.round * fused.results + rates.fetch * fused.tensors
-    round += _VECTOR * rates.epilogue_instruction * fused.epilogue
+    round += _VECTOR * rates.epilogue_instruction * max(fused.epilogue - CHEAP_INSTRUCTIONS, 0)
     return multiplying + rates.loop_pass * work.passes + round * work.stores.rounds
 
 
