@@ -7,7 +7,7 @@ constant passes that on to every weight of the same shape.
 
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
@@ -20,12 +20,6 @@ def row_major(x: Array) -> Array:
     return _primitive.bind(x)
 
 
-def row_major_gradient(dw: Array) -> Array:
-    """The transposition gets a kernel of its own. Merged into the optimizer's, it was up to twenty
-    times as slow on an H200."""
-    return lax.optimization_barrier(row_major(dw))
-
-
 def _on_the_gpu(ctx: Any, x: Any) -> Any:
     if ctx.module_context.lowering_parameters.for_export:  # The constraint has no stable form.
         return [x]
@@ -35,7 +29,7 @@ def _on_the_gpu(ctx: Any, x: Any) -> Any:
 
 _primitive.def_impl(lambda x: x)
 _primitive.def_abstract_eval(lambda x: x)
-ad.deflinear2(_primitive, lambda ct, _: [row_major_gradient(ct)])
+ad.deflinear2(_primitive, lambda ct, _: [row_major(ct)])
 batching.defvectorized(_primitive)
 mlir.register_lowering(_primitive, lambda ctx, x: [x])
 mlir.register_lowering(_primitive, _on_the_gpu, "cuda")

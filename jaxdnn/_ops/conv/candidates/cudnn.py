@@ -17,7 +17,7 @@ from jax import Array
 from jaxdnn._core import library
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.errors import Unsupported
-from jaxdnn._core.layout import row_major_gradient
+from jaxdnn._core.layout import row_major
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._fusion.peeling import unless_fixed
@@ -212,14 +212,13 @@ def _solve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
 
 def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     spec = problem.spec
-    if problem.result != "w":
+    if problem.result != "w" or spec.channels_first:
         return _solve(site, problem, a)
-    if spec.is_pointwise and not spec.channels_first:
-        # It writes the outputs first, so with x and y exchanged it writes w as that is stored.
-        exchanged = problem._replace(spec=replace(spec, inputs=spec.outputs, outputs=spec.inputs))
-        return dict(w=_solve(site, exchanged, Arrays(x=a.y, y=a.x))["w"].swapaxes(-1, -2))
-    dw = _solve(site, problem, a)["w"]
-    return dict(w=dw if spec.channels_first else row_major_gradient(dw))
+    if not spec.is_pointwise:
+        return dict(w=row_major(_solve(site, problem, a)["w"]))
+    # It writes the outputs first, so with x and y exchanged it writes w as that is stored.
+    exchanged = problem._replace(spec=replace(spec, inputs=spec.outputs, outputs=spec.inputs))
+    return dict(w=row_major(_solve(site, exchanged, Arrays(x=a.y, y=a.x))["w"].swapaxes(-1, -2)))
 
 
 def _refusal(problem: Problem, epilogue: Chain) -> str:

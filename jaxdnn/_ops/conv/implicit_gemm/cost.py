@@ -97,7 +97,7 @@ class Rates(NamedTuple):
     # Of the schedulers.
     issuing_piece: float = 63
     issuing_word: float = 17
-    issuing_instruction: float = 2.3
+    issuing_instruction: float = 2.4
     # How long one consumer waits.
     wgmma_fragment: float = 46
     mma_fragment: float = 2.5
@@ -105,13 +105,13 @@ class Rates(NamedTuple):
     loop_pass: float = 110
     round: float = 45
     last_round: float = 31
-    prologue_instruction: float = 2.1
-    epilogue_instruction: float = 3.8
-    fetch: float = 630
+    prologue_instruction: float = 1.3
+    epilogue_instruction: float = 3.1
+    fetch: float = 740
     # How long one finisher waits.
-    finishing_instruction: float = 0.75
-    finishing_step: float = 290
-    finishing_slot: float = 340
+    finishing_instruction: float = 0.66
+    finishing_step: float = 285
+    finishing_slot: float = 405
     tensor_latency: float = 1600
     # How long one producer waits.
     piece_latency: float = 13
@@ -121,6 +121,7 @@ class Rates(NamedTuple):
     step: float = 390
     copy_latency: float = 1000
     wave: float = 5300
+    tabulating: float = 4100  # Before a block starts, for a prologue on fragments.
 
 
 _FITTED = Rates()
@@ -200,6 +201,7 @@ def microseconds(device: Device, s: Schedule, traffic: int, rates: Rates = _FITT
     ends = (
         (producing + together * copying) / work.steps
         + finishing
+        + rates.tabulating * bool(work.elementwise.prologue)
         + _in_producer(s.first_copies, rates)
         + together * rates.box_row * s.first_copies.box_rows
         + rates.last_round * s.last_rounds * s.block.warps
