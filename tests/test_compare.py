@@ -32,7 +32,7 @@ class Linen(nn.Module):
     def __call__(self, x):
         x = nn.Conv(8, (3, 3), use_bias=False, dtype=self.dtype, name="stem")(x)
         x = nn.relu(nn.BatchNorm(False, dtype=self.dtype, name="norm")(x))
-        return nn.LayerNorm(dtype=self.dtype, name="last")(x)
+        return nn.RMSNorm(reduction_axes=1, dtype=self.dtype, name="last")(x)
 
 
 class Nnx(nnx.Module):

@@ -264,15 +264,14 @@ def test_an_inverted_residual_block_on_jaxdnns_functions():
     assert {"gemm", "split_k_gemm"} <= found and not {"norm", "norm_grad"} & found
 
 
-@cases("change", ["float32", "narrowing", "read twice", "silu"])
+@cases("change", ["float32", "narrowing", "read twice", "SiLU after a residual"])
 def test_what_is_not_joined(change):
-    x, w, scale, bias, _ = arrays(wide=16 if change == "narrowing" else 64)
+    x, w, scale, bias, residual = arrays(wide=16 if change == "narrowing" else 64)
+    ending = dict(residual=residual, activation="silu") if "SiLU" in change else {}
 
     def f(x):
         z = jaxdnn.conv(x, w)
-        y, _ = jaxdnn.batch_norm(
-            z, scale, bias, training=True, activation="silu" if change == "silu" else None
-        )
+        y, _ = jaxdnn.batch_norm(z, scale, bias, training=True, **ending)
         return (y, z) if change == "read twice" else y
 
     found = recognised(jaxdnn.accelerate(f), x.astype("float32") if change == "float32" else x)

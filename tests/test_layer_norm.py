@@ -101,8 +101,8 @@ def test_rms_norm_under_transforms():
     assert_close(got, want, 1e-4)
 
 
-def test_rms_norm_has_a_kernel_only_on_the_cpu():
-    x, step = normal(8, 64), with_gradients(jaxdnn.rms_norm)
+def test_rms_norm_of_long_rows_has_a_kernel_only_on_the_cpu():
+    x, step = normal(8, 640), with_gradients(jaxdnn.rms_norm)
     assert targets(step, x, platform="cpu") == {"layer_norm", "layer_norm_grad"}
     assert targets(step, x, platform="cuda") == set()
     with pytest.raises(jaxdnn.Unsupported, match=r"rms_norm.*subtracts the mean"):

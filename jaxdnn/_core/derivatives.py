@@ -75,10 +75,12 @@ class Backward:
     """Gives `op` a backward pass, which is an op of its own.
 
     It takes what `saves(spec, operands)` lists of the forward operands and results, and `dy` for
-    each differentiable result `y`: always the first, and the others if the call has them. It
-    returns `dx` for each operand `x` that is wanted.
+    each differentiable result `y`. It returns `dx` for each operand `x` that is wanted. A result
+    whose name ends in "?", such as a shortcut, never comes without the first.
     A saved result that is not differentiable has no tangent, so where a second derivative depends
     on it, `definition` must compute it again from the operands.
+
+    A spec may have another, `differentiated`, which is that of its backward pass.
 
     `also(spec)` may name more results, with a definition of them. They get its tangents, which
     cost nothing where they are unused.
@@ -98,7 +100,8 @@ class Backward:
         spatial: SpatialRule | None = None,
     ) -> None:
         self._op, self._saves, self._also = op, saves, also
-        self._differentiable = differentiable.split()
+        self._differentiable = differentiable.replace("?", "").split()
+        self._always = self._differentiable[:1] if "?" in differentiable else []
         options: dict[str, Any] = dict(
             batched=" ".join(f"{name} d{name}" for name in op.batched),
             independent=op.independent,
@@ -117,6 +120,7 @@ class Backward:
         labels = lambda linearised, *array: op.labels(linearised.spec, *array)
         self._tangent = _Tangent(f"{op.name}_jvp", definition, {}, labels=labels, **options)
         self._tangent.transpose = self._transpose
+        self._tangent.kept_results = {f"d{name}" for name in self._always}
         op.jvp = self._jvp
 
     def saved(self, spec: Any, operands: Arrays) -> list[str]:
@@ -147,14 +151,15 @@ class Backward:
 
     def _jvp(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         live = [name for name in call.results if name in self._differentiable]
-        live = [*dict.fromkeys([self._differentiable[0], *live])] if live else []
-        names = self.saved(call.spec, args) if live else []
+        live = [*dict.fromkeys(self._always + live)] if live else []
+        backward = replace(call, spec=getattr(call.spec, "differentiated", call.spec))
+        names = self.saved(backward.spec, args) if live else []
         extra = [*live, *(name for name in names if name not in args)]
         outs = self._op.bind(call, args, results=tuple(dict.fromkeys([*call.results, *extra])))
         douts = Arrays()
         if live:
             saved = {name: (args | outs)[name] for name in names}
-            douts = self.push_forward(call, saved, moving, {name: outs[name] for name in live})
+            douts = self.push_forward(backward, saved, moving, {name: outs[name] for name in live})
         results, definition = self._also(call.spec) or ("", None)
         if wanted := tuple(name for name in results.split() if name in call.results):
             of_wanted = replace(call, results=wanted)

@@ -80,6 +80,7 @@ class Op:
         self.independent, self.composite = independent, composite
         self.labels, self.spatial = labels, spatial
         self._sources = {result: set(names.split()) for result, names in (sources or {}).items()}
+        self.kept_results: set[str] = set()  # They stay even if only others are used.
         self.jvp: JvpRule = self.jvp_of_definition
         self.transpose: TransposeRule = self.transpose_of_jvp
         self.primitive = p = Primitive(f"jaxdnn_{name}")
@@ -162,6 +163,7 @@ class Op:
         if not any(used):
             return [False] * len(eqn.invars), None
         call = eqn.params["call"]
+        used = [u or r in self.kept_results for r, u in zip(call.results, used)]
         call = replace(call, results=tuple(r for r, u in zip(call.results, used) if u))
         outvars = [v for v, u in zip(eqn.outvars, used) if u]
         return [True] * len(eqn.invars), eqn.replace(params={"call": call}, outvars=outvars)

@@ -47,7 +47,7 @@ def _jvp(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
     terms |= {f"{name}_by_{n}": slopes[name][n] for name in call.results for n in small}
     outs = _OP.bind(call, args, spec=replace(spec, epilogue=_summing(terms)), results=tuple(terms))
 
-    def tangent(name: str, outs: dict[str, Array], *given: dict[str, Array]) -> Array:
+    def tangent(name: str, outs: dict[str, Array], *given: dict[str, Array]) -> list[Array]:
         args, moving = given
         shares = [
             jnp.broadcast_to(moving[n], outs[name].shape) * outs[f"{name}_by_{n}"] for n in small
@@ -56,12 +56,12 @@ def _jvp(call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
             shares.append(
                 _along_x(slopes[name][adjoint.INPUT.label], spec.spatial, args, moving["x"])
             )
-        return reduce(lax.add, shares)
+        return [reduce(lax.add, shares)]
 
     each = lambda name: vmapped(partial(tangent, name), call.instances)(
         *map(dict, (outs, args, moving))
     )
-    return outs, Arrays((name, each(name)) for name in call.results)
+    return outs, Arrays((name, each(name)[0]) for name in call.results)
 
 
 _OP = Op(

@@ -23,7 +23,10 @@ from jaxdnn._tools.scopes import describe, layer_in
 
 _LIBRARY_CALLS = ("jaxdnn_", "dot_general", "conv_general_dilated")
 # XLA usually finds a layout in which these cost nothing.
-_FREE = ("reshape", "transpose", "squeeze", "broadcast_in_dim", "copy", "stop_gradient", "pvary")
+_FREE = (
+    *("reshape", "transpose", "squeeze", "broadcast_in_dim", "copy", "stop_gradient", "pvary"),
+    "optimization_barrier",
+)
 _NAMES = {"add_any": "add", "convert_element_type": "cast", "select_n": "select"}
 _MOST_NAMES = 5
 

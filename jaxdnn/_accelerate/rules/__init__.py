@@ -9,6 +9,7 @@ A rule marks what may legally fuse, and lowering decides whether that pays.
 from jaxdnn._accelerate.graph.rewriting import Pass
 from jaxdnn._accelerate.rules.conv_norm import conv_norm
 from jaxdnn._accelerate.rules.convolution import convolution
+from jaxdnn._accelerate.rules.deferred_gate import gate_gradient
 from jaxdnn._accelerate.rules.deferred_gradient import activation_gradient, bias_gradient
 from jaxdnn._accelerate.rules.dense import dense
 from jaxdnn._accelerate.rules.emitted_moments import emitted_moments
@@ -29,7 +30,7 @@ from jaxdnn._accelerate.rules.shortcut import shortcut
 from jaxdnn._accelerate.rules.upsampling import upsampled_convolution
 
 _RECOGNISE = Pass(
-    [layer_norm, dense, upsampled_convolution, convolution, pool, resize, hard_sigmoid, norm],
+    [dense, upsampled_convolution, convolution, pool, resize, hard_sigmoid, norm, layer_norm],
     why_left,
 )
 FUSE = Pass([epilogue])
@@ -40,5 +41,5 @@ _JOIN = Pass(
     ]
 )
 _EMIT = Pass([emitted_moments], works_on=lambda eqn: eqn.primitive.name == "jaxdnn_moments")
-_DEFER = Pass([bias_gradient, activation_gradient])
+_DEFER = Pass([bias_gradient, activation_gradient, gate_gradient])
 PASSES = _RECOGNISE, LAYOUT, FUSE, _JOIN, _EMIT, _DEFER

@@ -12,6 +12,7 @@ from jaxdnn._accelerate.algebra.places import Place, place_of, within
 from jaxdnn._accelerate.algebra.polynomial import Atom, Polynomial
 from jaxdnn._accelerate.graph.nodes import Graph, Node, require
 from jaxdnn._accelerate.graph.rewriting import Match
+from jaxdnn._accelerate.rules.leftovers import makes_a_weight
 from jaxdnn._accelerate.rules.norm import first_reading, parts_of_norm
 from jaxdnn._ops.arguments import common_type
 from jaxdnn._ops.norm import layer_norm as ops
@@ -43,6 +44,8 @@ def _norm_of(e: Expansion, graph: Graph) -> Match:
     kept = [a for a in range(len(y.shape)) if within(place_of(y.shape, [a]), factor.place)]
     axes = tuple(a for a in range(len(y.shape)) if a not in kept)
     require(axes and not factor.over and place_of(y.shape, kept) == factor.place)
+    require(axes[0] == len(kept), "it is a layer norm, whose kernels take only the last axes")
+    require(not makes_a_weight(y, graph))
     leaves, evaluate = poly.scale_and_bias(scale, bias, y.shape, axes)
     absorbed = unwritten(y, e.made_from_x(), e.copies_of_x(), graph)
     op = ops.rms_norm if factor.kind == "rrms" else ops.layer_norm

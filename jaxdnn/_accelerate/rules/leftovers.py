@@ -27,7 +27,7 @@ def _has_convolution(jaxpr: Any) -> bool:
     return any(eqn.primitive.name == "conv_general_dilated" for eqn in equations(jaxpr))
 
 
-def _makes_a_weight(node: Node, graph: Graph) -> bool:
+def makes_a_weight(node: Node, graph: Graph) -> bool:
     """Whether it leads to the weight of a convolution or a product, as in weight normalisation."""
     values = {node}
     for _ in range(LONGEST_CHAIN):
@@ -53,8 +53,8 @@ def why_left(node: Node, graph: Graph) -> str:
     is_pool = node.op.startswith("reduce_window") and node.args[0].scalar is None
     if node.op == "conv_general_dilated" or is_pool:
         return "no kernel takes its type or shape"
-    if node.op in ("rsqrt", "sqrt") and _follows_a_sum(node) and not _makes_a_weight(node, graph):
-        return "it looks like a norm, but could not be proved a batch or group norm"
+    if node.op in ("rsqrt", "sqrt") and _follows_a_sum(node) and not makes_a_weight(node, graph):
+        return "it looks like a norm, but could not be proved a batch, group or layer norm"
     if node.op.startswith("custom_") and any(
         map(_has_convolution, core.jaxprs_in_params(node.params))
     ):

@@ -15,6 +15,7 @@ from jaxdnn._core.layout import row_major
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.evaluation import evaluate
+from jaxdnn._fusion.expression import Z
 from jaxdnn._fusion.peeling import Refusal, has_arithmetic_by_channel, peel
 from jaxdnn._fusion.program import program_of
 from jaxdnn._ops.arguments import widen
@@ -62,6 +63,8 @@ def _after_known_prologue(result: str, spec: ConvSpec, a: Arrays) -> tuple[ConvS
     value = spec.prologue.whole.value
     if value.op != "known":
         return spec, a
+    if value.args[0] is Z:
+        return replace(spec, prologue=spec.prologue[1:]), a
     return replace(spec, prologue=Chain()), Arrays(a | {SOURCES[result]: a[value.args[0].label]})
 
 

@@ -54,11 +54,14 @@ def refusal(
     by_channel: int = 4,
     sums: int = 0,
     by_sample: bool = False,
+    mask: bool = False,
 ) -> str:
     """For a kernel that has registers and shared memory for so many of each."""
     found = program(epilogue, "y")
     if len(found.sums) > sums:
         return f"it emits at most {sums} sums" if sums else "it sums nothing by channel"
+    if found.reads_mask and not mask:
+        return "it reads no bit mask"
     if found.is_by_sample and not by_sample:
         return "it takes no values by sample"
     if len(found.tensors) > tensors or len(found.results) > results:

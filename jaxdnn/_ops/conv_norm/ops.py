@@ -138,7 +138,7 @@ BACKWARD = Backward(
     _backward,
     {},
     saves=_saves,
-    differentiable="y shortcut",
+    differentiable="y shortcut?",
     also=_tracked,
     outline=norm_definition.gradient_outline,
     candidates=_candidates(covariance.backward),

@@ -1,7 +1,7 @@
 """What `conv_batch_norm` stands for, and when two calls may become one."""
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -42,6 +42,13 @@ class ConvNormSpec:
     @property
     def sources(self) -> dict[str, set[str]]:
         return self.conv.spec.sources
+
+    def with_norm(self, spec: Any) -> "ConvNormSpec":
+        return replace(self, norm=replace(self.norm, spec=spec))
+
+    @property
+    def differentiated(self) -> "ConvNormSpec":
+        return self.with_norm(self.norm.spec.differentiated)
 
     @property
     def is_gated(self) -> bool:

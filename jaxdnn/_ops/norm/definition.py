@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -37,6 +37,13 @@ class NormSpec:
     groups: int | None = None  # Makes it group norm,
     sample_ndim: int = 0  # of samples that have this many axes.
     prologue: Chain = field(default_factory=Chain)
+    defers_gate: bool = False  # Whether the result's reader takes the gradient through the ReLU.
+
+    @property
+    def differentiated(self) -> "NormSpec":
+        if not self.defers_gate:
+            return self
+        return replace(self, epilogue=self.epilogue[:-1], defers_gate=False)
 
     def spread(self, values: Array, x: Array) -> Array:
         """Gives a parameter or statistic the rank of `x`."""

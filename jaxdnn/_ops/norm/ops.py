@@ -55,7 +55,7 @@ def _op(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> tupl
         definition.backward,
         backward,
         saves=_saves,
-        differentiable="y shortcut",
+        differentiable="y shortcut?",
         also=_tracked,
         outline=outline,
         spatial=op.spatial,

@@ -22,10 +22,12 @@ class Finishers {
   static constexpr int kHalfRowBytes = 16 * (kRowVectors | 1);
   static constexpr int kSlotBytes = 2 * kSlotRows * kHalfRowBytes;
   static constexpr int kFirstTensor = kFirst + 2 * kSlotBytes;
+  static constexpr int kFirstWord = kFirstTensor + Epilogue::kTensors * kSteps * kThreads * 16;
+  static constexpr bool kFetches = Epilogue::kTensors > 0 || Epilogue::kReadsMask;
 
  public:
   static constexpr int kBytes =
-      kFinisherWarps ? 2 * kSlotBytes + Epilogue::kTensors * kSteps * kThreads * 16 : 0;
+      kFinisherWarps ? kFirstWord - kFirst + Epilogue::kReadsMask * kSteps * kThreads * 4 : 0;
 
   // For a consumer whose sums start at the row `top` and the tile `first_tile`.
   __device__ __forceinline__ void HandOver(const Sums& sums, int top, int first_tile) {
@@ -54,6 +56,9 @@ class Finishers {
     const unsigned pitch = p.source.groups * p.channels;
     const auto channels = p.epilogue.LoadChannels<V>(channel, int64_t{OwnSample()} * pitch);
     auto* tensors = reinterpret_cast<Pack<Result, V>*>(SharedMemory() + kFirstTensor) + thread;
+    // The mask comes in words, the least that can be copied.
+    auto* words = reinterpret_cast<uint32_t*>(SharedMemory() + kFirstWord) + thread;
+    const auto* mask = reinterpret_cast<const uint32_t*>(p.epilogue.mask);
 
     Piece next(p);
     int pixels[kSteps];  // Those of this thread's rows in the coming slot.
@@ -67,7 +72,10 @@ class Finishers {
         CopyAsync(tensors + (k * kSteps + step) * kThreads,
                   Packs<V>(p.epilogue.tensors[k] + at(step)));
       });
-      if constexpr (Epilogue::kTensors > 0) EndCopyBatch();
+      if (Epilogue::kReadsMask && pixels[step] != kNoPixel) {
+        CopyAsync(words + step * kThreads, mask + at(step) / 32);
+      }
+      if constexpr (kFetches) EndCopyBatch();
     };
     float totals[Room(Epilogue::kSums)][V] = {};
     auto finish = [&](int step, const char* row) {
@@ -79,6 +87,7 @@ class Finishers {
       Epilogue::Inputs<V> inputs = {};
       Each<Epilogue::kTensors>(
           [&](int k) { inputs.tensors[k] = tensors[(k * kSteps + step) * kThreads]; });
+      if (Epilogue::kReadsMask) inputs.bits = words[step * kThreads] >> at(step) % 32;
       const auto outputs = Epilogue::Apply(values, inputs, channels);
       p.epilogue.Write(at(step), outputs);
       Each<Epilogue::kSums * V>(
@@ -92,7 +101,7 @@ class Finishers {
       const int slot = ring_.Take();
       const char* first_row = Slot(slot) + 2 * lane * kHalfRowBytes + 16 * vector;
       Each<kSteps>([&](int step) {
-        if constexpr (Epilogue::kTensors > 0) AwaitCopies<kSteps - 1>();
+        if constexpr (kFetches) AwaitCopies<kSteps - 1>();
         if (pixels[step] != kNoPixel) finish(step, first_row + 2 * step * kLanes * kHalfRowBytes);
         fetch(step);
       });

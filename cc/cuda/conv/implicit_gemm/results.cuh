@@ -7,7 +7,7 @@
 
 namespace jaxdnn::cuda {
 
-static_assert(!Epilogue::kReadsMask && !Epilogue::kWritesMask);
+static_assert((kFinisherWarps || !Epilogue::kReadsMask) && !Epilogue::kWritesMask);
 
 // A warp has kRowTiles times 16 rows, and kColumnTiles tiles of each of kWarpGroups groups.
 // For finishers, the warps' row tiles take turns, so that the first ones of all are neighbours.

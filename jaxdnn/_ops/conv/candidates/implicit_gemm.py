@@ -91,12 +91,14 @@ def _estimate(site: Site, problem: Problem) -> float | None:
 
 def _refusal(problem: Problem, epilogue: Chain) -> str:
     fused = specialised.program(epilogue, "y")
-    if fused.reads_mask or fused.writes_mask:
-        return "it takes no bit mask"
+    if fused.writes_mask:
+        return "it writes no bit mask"
+    if fused.reads_mask and not (problem.fills_vectors and problem.spec.groups == 1):
+        return "it reads a bit mask only for whole vectors in half precision"
     if fused.sums and problem.dtype.itemsize > 2:
         return "it emits sums only in half precision"
     return specialised.refusal(
-        epilogue, by_channel=convolving.MOST_BY_CHANNEL, sums=_MOST_SUMS, by_sample=True
+        epilogue, by_channel=convolving.MOST_BY_CHANNEL, sums=_MOST_SUMS, by_sample=True, mask=True
     )
 
 

@@ -328,7 +328,7 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
         ):
             return
         alone = Product(problem, patch, weights, columns, row_tiles, warps, epilogue, on_fragments)
-        for product in alone, *alone.with_finishers():
+        for product in *[alone] * (not epilogue.reads_mask), *alone.with_finishers():
             yield from _plans_of(device, product, most_partials)
 
     columns = column_splits(result.groups, result.channels, device.has_wgmma)

@@ -14,7 +14,7 @@ MOST_STEPS = 8  # They are unrolled.
 
 
 def may_pay(epilogue: Program) -> bool:
-    return bool(epilogue.tensors or epilogue.sums) or epilogue.instructions > CHEAP_INSTRUCTIONS
+    return bool(epilogue.streams or epilogue.sums) or epilogue.instructions > CHEAP_INSTRUCTIONS
 
 
 class Finishers(NamedTuple):
@@ -39,7 +39,8 @@ class Finishers(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         slot = 2 * self.slot_rows * (self.row_vectors | 1)
-        return VECTOR_BYTES * (2 * slot + len(self.epilogue.tensors) * self.steps * 32 * self.warps)
+        fetched = VECTOR_BYTES * len(self.epilogue.tensors) + 4 * self.epilogue.reads_mask
+        return VECTOR_BYTES * 2 * slot + fetched * self.steps * 32 * self.warps
 
     def finishing(self, slots: int) -> Finishing:
         """For a tile that fills so many slots."""

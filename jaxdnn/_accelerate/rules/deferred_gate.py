@@ -1,0 +1,59 @@
+"""The gradient of a block's last ReLU is taken by the next data gradient, from the bit mask.
+
+The norm's backward pass would write the gated gradient once more, for the residual and for its own
+second pass. Now it gets that as it is.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from jax import Array
+
+from jaxdnn._accelerate.graph.nodes import Graph, Node, part, require
+from jaxdnn._accelerate.graph.rewriting import Match
+from jaxdnn._accelerate.rules.moments import outgrows_the_chip
+from jaxdnn._accelerate.rules.producer import Producer
+from jaxdnn._core.call import Call
+from jaxdnn._core.op import OPS
+from jaxdnn._fusion.chain import Chain
+from jaxdnn._fusion.expression import BIT, Z, apply, select
+
+_GATING = Chain.of(apply("known", Z, select(BIT, Z, 0)))
+
+
+def _deferring(node: Node, y: Node) -> Call:
+    """The call of a training batch norm that can hand out its mask, alone or with its convolution."""
+    call, is_joined = node.params["call"], node.op == "jaxdnn_conv_batch_norm"
+    spec = call.spec.norm.spec if is_joined else call.spec
+    require(not (spec.frozen or call.implementation or call.instances) and spec.axes == (-1,))
+    require([step.value.op for step in spec.epilogue] == ["add", "relu"] and spec.takes_mask(y))
+    spec = replace(spec, defers_gate=True)
+    spec = call.spec.with_norm(spec) if is_joined else spec
+    return replace(call, spec=spec, results=(*call.results, BIT.label))
+
+
+def gate_gradient(root: Node, graph: Graph) -> Match:
+    conv = Producer(root, graph)
+    require(conv.result is root and conv.op.name == "conv" and conv.is_dense_convolution)
+    spec, y = conv.call.spec, conv.operands["x"]
+    require(spec.is_pointwise and spec.prologue.whole.value is Z and outgrows_the_chip(y))
+    require(graph.readers[y] == {conv.node} and conv.node.args.count(y) == 1)
+    require(y.op == "get" and y.params["index"] == 0)
+    norm = y.args[0]
+    require(norm.op in ("jaxdnn_batch_norm", "jaxdnn_conv_batch_norm"))
+    call = _deferring(norm, y)
+    require(call.batch_ndim == conv.call.batch_ndim)
+
+    def normalise(*values: Any) -> list[Array]:
+        return [*OPS[norm.eqn.primitive].bind(call, dict(zip(call.operands, values))).values()]
+
+    def convolve(*values: Any) -> list[Array]:
+        operands = conv.op.varying_alike(dict(zip([*conv.operands, BIT.label], values)))
+        gated = replace(spec, prologue=_GATING + spec.prologue)
+        return [*conv.op.bind(conv.call, operands, spec=gated).values()]
+
+    first = Node("joined", norm.args, run=normalise, origin=norm)
+    sources = [*(conv.operands | dict(x=part(first, 0))).values(), part(first, -1)]
+    whole = Node("joined", sources, run=convolve, origin=conv.node)
+    others = {r: part(first, r.params["index"]) for r in graph.readers[norm] - {y} if r}
+    return Match(part(whole, 0), {conv.node, norm, y}, conv.other_results(whole) | others)
