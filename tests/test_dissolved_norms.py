@@ -71,7 +71,8 @@ def residual_stream(m, x):
 
 
 def inverted_bottleneck(m, x):
-    return x + m.conv(nn.gelu(m.conv(x, 32, window=1), approximate=False))
+    y = m.conv(nn.LayerNorm(dtype=m.dtype)(x), 32, window=1)
+    return x + m.conv(nn.gelu(y, approximate=False))
 
 
 def diffusion_block(m, x):
@@ -126,7 +127,10 @@ NETWORKS = {
             "group_norm": 1,
         },
     ),
-    "an inverted bottleneck": (inverted_bottleneck, {"conv+bias+gelu": 1, "conv+bias+residual": 1}),
+    "an inverted bottleneck": (
+        inverted_bottleneck,
+        {"layer_norm": 1, "conv+bias+gelu": 1, "conv+bias+residual": 1},
+    ),
     "a diffusion block": (
         diffusion_block,
         {"group_norm+silu": 2, "conv+function+sums": 1, "conv+bias+residual": 1},

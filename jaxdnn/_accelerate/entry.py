@@ -23,7 +23,7 @@ def accelerate(fn: T, *, dtype: Any = None) -> T: ...
 @overload
 def accelerate(*, dtype: Any = None) -> Callable[[T], T]: ...
 def accelerate(fn: Any = _NOT_GIVEN, *, dtype: Any = None) -> Any:
-    """`fn`, with its convolutions, pools, batch and group norms and resizes on jaxdnn's kernels.
+    """`fn`, with its convolutions, pools, norms and resizes on jaxdnn's kernels.
 
     Each is fused with the bias, residual and activation round it. Results and derivatives are the
     original's up to rounding, and what is not recognised runs as written. `compare` measures the

@@ -22,7 +22,7 @@ _GATING = Chain.of(apply("known", Z, select(BIT, Z, 0)))
 
 
 def _deferring(node: Node, y: Node) -> Call:
-    """The call of a training batch norm that can hand out its mask, alone or with its convolution."""
+    """The call of a training batch norm that hands out its mask, alone or with its convolution."""
     call, is_joined = node.params["call"], node.op == "jaxdnn_conv_batch_norm"
     spec = call.spec.norm.spec if is_joined else call.spec
     require(not (spec.frozen or call.implementation or call.instances) and spec.axes == (-1,))

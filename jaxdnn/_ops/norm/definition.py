@@ -24,8 +24,8 @@ class NormSpec:
     The operands `known_mean` and `known_var` promise what measuring x would give. They only spare a
     kernel that work, and no gradient flows into them.
 
-    The prologue leaves the value of x as it is, and is there for its adjoint. That adds a shortcut's
-    gradient to dx, and sums the total for the biases before the norm.
+    The prologue leaves the value of x as it is, and is there for its adjoint. That adds a
+    shortcut's gradient to dx, and sums the total for the biases before the norm.
     """
 
     axes: tuple[int, ...]  # Of the features, counted from the end.
