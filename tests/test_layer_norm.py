@@ -59,13 +59,6 @@ def test_large_means_and_constants(implementation):
     assert not y[1].any()
 
 
-@pytest.fixture
-def on_the_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
-
-
-@pytest.mark.usefixtures("on_the_cpu")
 @each
 @cases(
     "shape, axes, dtype, activation",
@@ -73,6 +66,7 @@ def on_the_cpu():
         *(((3, 50, 96), (-1,), dtype, None) for dtype in DTYPES),
         ((9, 35), (-1,), "float32", "silu"),
         ((3, 5001), (-1,), "float32", "mish"),
+        ((5, 4096), (-1,), "bfloat16", "silu"),
         ((4, 6, 5), (0, 2), "float32", "relu"),
     ],
     ids=str,
@@ -101,12 +95,10 @@ def test_rms_norm_under_transforms():
     assert_close(got, want, 1e-4)
 
 
-def test_rms_norm_of_long_rows_has_a_kernel_only_on_the_cpu():
-    x, step = normal(8, 640), with_gradients(jaxdnn.rms_norm)
-    assert targets(step, x, platform="cpu") == {"layer_norm", "layer_norm_grad"}
-    assert targets(step, x, platform="cuda") == set()
-    with pytest.raises(jaxdnn.Unsupported, match=r"rms_norm.*subtracts the mean"):
-        targets(partial(jaxdnn.rms_norm, implementation="native"), x, platform="cuda")
+@cases("platform", ["cpu", "cuda"])
+def test_rms_norm_of_long_rows_has_a_kernel(platform):
+    step = with_gradients(jaxdnn.rms_norm)
+    assert targets(step, normal(8, 640), platform=platform) == {"layer_norm", "layer_norm_grad"}
 
 
 @each_implementation("local_response_norm")

@@ -11,13 +11,14 @@ struct LayerNormProblem {
   using A = Wide<T>;
 
   Activation activation;
+  bool rms;      // Whether the mean is taken to be 0.
   int64_t rows;  // In an instance.
   const T *x, *residual, *dy;
   const A *scale, *bias;
   A *mean, *rstd, *dscale, *dbias;
   T *y, *dx, *dz;  // dz is the gradient before the activation.
 
-  explicit LayerNormProblem(const Call& call) : activation(call) {
+  explicit LayerNormProblem(const Call& call) : activation(call), rms(call.Flag("rms")) {
     const Buffer& input = call.Get("x");
     rows = input.shape[0];
     auto full = [&](const char* name) { return call.Optional<T>(name, input.type, input.shape); };

@@ -31,7 +31,7 @@ JAXDNN_INLINE void Normalise(const LayerNormProblem<A>& p, int64_t row, int64_t 
 
 // Writes a row of dz and dx, and adds the row's terms to the sums for the bias and the scale.
 template <typename A>
-void Differentiate(const LayerNormProblem<A>& p, int64_t row, int64_t width, bool rms, A* sums) {
+void Differentiate(const LayerNormProblem<A>& p, int64_t row, int64_t width, A* sums) {
   if (p.dz) {
     Normalise(p, row, width, [&](int64_t at, auto count, const A(&z)[kSpan]) JAXDNN_LAMBDA {
       A dz[kSpan] = {};
@@ -49,7 +49,7 @@ void Differentiate(const LayerNormProblem<A>& p, int64_t row, int64_t width, boo
     for (int64_t i = 0; i < width; ++i) dx[i] = dz[i] * scale[i];
     dz = dx;
   }
-  const A offset = rms ? 0 : Sum<A>(width, [=](int64_t i) { return dz[i]; }) / width;
+  const A offset = p.rms ? 0 : Sum<A>(width, [=](int64_t i) { return dz[i]; }) / width;
   const A slope =
       Sum<A>(width, [=](int64_t i) { return dz[i] * (x[i] - mean); }) / width * rstd * rstd;
   for (int64_t i = 0; i < width; ++i) dx[i] = (dz[i] - offset - (x[i] - mean) * slope) * rstd;
@@ -61,7 +61,6 @@ void LayerNorm(const Call& call) {
   const Buffer& input = call.Get("x", 2);
   const int64_t width = input.shape[1];
   const double eps = call.Real("eps");
-  const bool rms = call.Flag("rms");
   Require(call.Has("y") && width > 0, "the buffer y is missing, or the rows are empty");
   DispatchWide(input.type, [&](auto zero) {
     using A = decltype(zero);
@@ -70,7 +69,7 @@ void LayerNorm(const Call& call) {
       // Measuring from an element makes a constant's mean exact.
       const A *x = p.x + at, first = x[0];
       const A mean = p.mean[row] =
-          rms ? 0 : first + Sum<A>(width, [=](int64_t i) { return x[i] - first; }) / width;
+          p.rms ? 0 : first + Sum<A>(width, [=](int64_t i) { return x[i] - first; }) / width;
       const A var = Sum<A>(width, [=](int64_t i) { return (x[i] - mean) * (x[i] - mean); }) / width;
       p.rstd[row] = InverseRoot(A(var + eps));
       Normalise(p, row, width, [&](int64_t to, auto count, A(&z)[kSpan]) JAXDNN_LAMBDA {
@@ -84,7 +83,6 @@ void LayerNorm(const Call& call) {
 void LayerNormGrad(const Call& call) {
   const Buffer& input = call.Get("x", 2);
   const int64_t width = input.shape[1];
-  const bool rms = call.Flag("rms");
   RequireLayerNormGradients(call);
   DispatchWide(input.type, [&](auto zero) {
     using A = decltype(zero);
@@ -93,7 +91,7 @@ void LayerNormGrad(const Call& call) {
         SumRows<A>(call, call.instances, p.rows, 2 * width, 8 * width, 64,
                    [&](int64_t instance, int64_t begin, int64_t end, A* sums) {
                      for (int64_t row = begin; row < end; ++row)
-                       Differentiate(p, instance * p.rows + row, width, rms, sums);
+                       Differentiate(p, instance * p.rows + row, width, sums);
                    });
     for (int64_t at = 0; p.dscale && at < call.instances * width; at += width) {
       std::copy_n(&totals[2 * at], width, p.dbias + at),

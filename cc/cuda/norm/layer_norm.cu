@@ -1,5 +1,5 @@
-// Layer norm over the rows of (rows, width). The backward pass here finds dx, along the rows.
-// layer_norm_sums.rtc.cu finds the parameters' gradients, down the columns.
+// Layer and RMS norm over the rows of (rows, width). The backward pass here finds dx, along the
+// rows. layer_norm_sums.rtc.cu finds the parameters' gradients, down the columns.
 
 #include "common/layer_norm.h"
 #include "cuda/runtime/targets.h"
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
   using A = Wide<T>;
   using Moments = Tuple<A, 3>;  // The count, the mean, and the sum of squared deviations.
   const Row<T, V> row(plan);
-  const A origin = row.Exists() ? A(*row.Of(p.x)) : 0;
+  const A origin = row.Exists() && !p.rms ? A(*row.Of(p.x)) : 0;
   typename Row<T, V>::Held held;
   // Each thread measures from its own first element, so nothing large cancels.
   A count = 0, shift = origin, sum = 0, squares = 0;
@@ -50,11 +50,12 @@ __global__ void __launch_bounds__(kMostRowThreads, 2)
     row.ForEach(round, [&](int k, int) {
       A x[V];
       held[k].To(x);
-      if (round == 0 && k == 0) shift = x[0];
+      if (round == 0 && k == 0 && !p.rms) shift = x[0];
       count += V;
       Each<V>([&](int i) { sum += x[i] - shift, squares += (x[i] - shift) * (x[i] - shift); });
     });
   }
+  if (p.rms) sum = 0;
   // Means are kept as gaps from the row's first element, so that a constant's is exact.
   const A gap = sum * Reciprocal(Max<A>(count, 1));
   const Moments own = {{count, shift - origin + gap, Max<A>(squares - gap * sum, 0)}};
@@ -109,7 +110,8 @@ __global__ void __launch_bounds__(kMostRowThreads)
     });
   }
   sums = row.Sum(sums);
-  const A offset = sums[0] * Reciprocal(A(plan.width)), slope = sums[1] * Reciprocal(A(plan.width));
+  const A share = Reciprocal(A(plan.width));
+  const A offset = p.rms ? 0 : sums[0] * share, slope = sums[1] * share;
   for (int round = plan.rounds - 1; round >= 0; --round) {
     if (round < plan.rounds - 1)
       row.Fetch(p.x, round, xs), row.Fetch(p.dz ? p.dz : p.dy, round, dzs);

@@ -11,7 +11,6 @@ from jax.typing import ArrayLike
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.op import Op, own
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import adjoint
@@ -86,9 +85,7 @@ def _operands(rows: Rows, a: Arrays) -> dict[str, Array]:
     return {k: rows.of(v) if k in ("x", "residual", "dy") else v.ravel() for k, v in a.items()}
 
 
-def _attributes(site: Site, spec: LayerNormSpec) -> dict[str, Any]:
-    if spec.rms and site.platform == "cuda":
-        raise Unsupported("the CUDA kernel always subtracts the mean")
+def _attributes(spec: LayerNormSpec) -> dict[str, Any]:
     return spec.activation.attributes | ({"rms": True} if spec.rms else {})
 
 
@@ -99,7 +96,7 @@ def _native(site: Site, spec: LayerNormSpec, a: Arrays) -> Mapping[str, Array]:
         out = short_rows.normalise(site, operands, spec.epilogue.whole, spec.eps, not spec.rms)
     else:
         results = dict(y=operands["x"], mean=statistic, rstd=statistic)
-        out = site.run("layer_norm", operands, results, eps=spec.eps, **_attributes(site, spec))
+        out = site.run("layer_norm", operands, results, eps=spec.eps, **_attributes(spec))
     return {k: (rows.restore if k == "y" else rows.restore_reduced)(v) for k, v in out.items()}
 
 
@@ -125,7 +122,7 @@ def _gradients_of_any_rows(
         "layer_norm_grad",
         operands,
         dict(dx=x, dz=x if spec.activation else None) | (sums if site.platform == "cpu" else {}),
-        **_attributes(site, spec),
+        **_attributes(spec),
     )
     dz = out.pop("dz", operands["dy"])
     if sums and site.platform == "cuda":
