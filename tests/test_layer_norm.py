@@ -2,7 +2,6 @@ from functools import partial
 
 import jax
 import numpy as np
-import pytest
 
 import jaxdnn
 from reference import F, check
