@@ -24,7 +24,7 @@ class _Linearised:
     spec: Any
     implementation: str | None
     saved: int  # How many of the operands are not tangents.
-    types: tuple[tuple[str, tuple[int, ...], Any], ...]  # Results, without their leading axes.
+    types: tuple[tuple[str, tuple[int, ...], Any], ...] = ()  # Results, without their leading axes.
 
     @property
     def axis_name(self) -> tuple[Any, ...]:
@@ -71,6 +71,33 @@ class _Tangent(Op):
         return jax.vjp(pull_back, origin)[1]([arrays[name] for name in names])[0]
 
 
+class _DeferredTangent(Op):
+    """Tangents that are rarely used, so their definition is traced only if they are.
+
+    Its operands are another op's operands and results, and then the tangents of those operands.
+    """
+
+    def result_types(self, call: Call, avals: Sequence[Any]) -> list[Any]:
+        types = dict(zip(call.operands, avals))
+        return [types[name.removeprefix("d")] for name in call.results]
+
+    def define(self, call: Call, arrays: Arrays) -> Mapping[str, Any]:
+        linearised: _Linearised = call.spec
+        saved = {name: arrays[name] for name in call.operands[: linearised.saved]}
+        moving = {name[1:]: arrays[name] for name in call.operands[linearised.saved :]}
+
+        def of_moving(values: dict[str, Any]) -> dict[str, Any]:
+            results = self.definition(linearised.spec, Arrays(saved | values))
+            return {name: results[name.removeprefix("d")] for name in call.results}
+
+        return jax.jvp(of_moving, [{name: saved[name] for name in moving}], [moving])[1]
+
+    def transpose_of_jvp(self, cts: Sequence[Any], *args: Any, call: Call) -> list[Any]:
+        if all(isinstance(ct, ad.Zero) for ct in cts):
+            return [None] * len(args)
+        return super().transpose_of_jvp(cts, *args, call=call)
+
+
 class Backward:
     """Gives `op` a backward pass, which is an op of its own.
 
@@ -82,8 +109,8 @@ class Backward:
 
     A spec may have another, `differentiated`, which is that of its backward pass.
 
-    `also(spec)` may name more results, with a definition of them. They get its tangents, which
-    cost nothing where they are unused.
+    `also(spec)` may name more results, which `others` defines. They get its tangents, which cost
+    nothing where they are unused.
     """
 
     def __init__(
@@ -94,7 +121,8 @@ class Backward:
         *,
         saves: str | Callable[[Any, Arrays], str],
         differentiable: str = "y",
-        also: Callable[[Any], tuple[str, Definition] | None] = lambda spec: None,
+        also: Callable[[Any], str] = lambda spec: "",
+        others: Definition | None = None,
         candidates: Sequence[Candidate] = (),
         outline: Definition | None = None,
         spatial: SpatialRule | None = None,
@@ -121,6 +149,9 @@ class Backward:
         self._tangent = _Tangent(f"{op.name}_jvp", definition, {}, labels=labels, **options)
         self._tangent.transpose = self._transpose
         self._tangent.kept_results = {f"d{name}" for name in self._always}
+        if others:
+            options |= dict(composite=False, labels=labels)
+            self._of_others = _DeferredTangent(f"{op.name}_others_jvp", others, {}, **options)
         op.jvp = self._jvp
 
     def saved(self, spec: Any, operands: Arrays) -> list[str]:
@@ -160,10 +191,16 @@ class Backward:
         if live:
             saved = {name: (args | outs)[name] for name in names}
             douts = self.push_forward(backward, saved, moving, {name: outs[name] for name in live})
-        results, definition = self._also(call.spec) or ("", None)
-        if wanted := tuple(name for name in results.split() if name in call.results):
-            of_wanted = replace(call, results=wanted)
-            douts |= _tangents(self._op, definition, of_wanted, dict(args), dict(moving))
+        if others := [name for name in self._also(call.spec).split() if name in call.results]:
+            known = {**args, **{name: outs[name] for name in others}}
+            tangents = self._of_others.bind(
+                call,
+                known | {f"d{name}": t for name, t in moving.items()},
+                spec=_Linearised(call.spec, call.implementation, len(known)),
+                implementation="xla",
+                results=tuple(f"d{name}" for name in others),
+            )
+            douts.update(zip(others, tangents.values()))
         return outs, douts
 
     def _transpose(self, cts: Any, *args: Any, call: Call) -> list[Any]:
@@ -179,15 +216,6 @@ class Backward:
             results=tuple(name for name, a in given.items() if ad.is_undefined_primal(a)),
         )
         return cotangents(given, gradients)
-
-
-@partial(jax.jit, static_argnums=(0, 1, 2))
-@partial(jax.checkpoint, static_argnums=(0, 1, 2))  # Keeps no more than the operands.
-def _tangents(
-    op: Op, definition: Definition, call: Call, args: dict[str, Any], moving: dict[str, Any]
-) -> dict[str, Any]:
-    ordered = Arrays((name, args[name]) for name in call.operands)
-    return dict(op.jvp_of_definition(call, ordered, Arrays(moving), definition)[1])
 
 
 class Multilinear:

@@ -209,12 +209,10 @@ class Op:
 
         return [outs[name] for name in call.results], list(map(tangent, call.results))
 
-    def jvp_of_definition(
-        self, call: Call, args: Arrays, moving: Arrays, instead: Definition | None = None
-    ) -> tuple[Arrays, Arrays]:
+    def jvp_of_definition(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         outs = self.bind(call, args)
         types = ([jax.typeof(a) for a in arrays.values()] for arrays in (args, outs))
-        defined = partition.with_auto_axes(self.defined(call, instead), *types)
+        defined = partition.with_auto_axes(self.defined(call), *types)
 
         def of_moving(values: dict[str, Array]) -> Sequence[Array]:
             return defined(*(args | values).values())

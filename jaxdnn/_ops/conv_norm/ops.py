@@ -16,7 +16,7 @@ from jax import Array
 from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.candidate import Candidate
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.op import Definition, Op
+from jaxdnn._core.op import Op
 from jaxdnn._core.partition import hiding_shardings
 from jaxdnn._fusion import bit_mask
 from jaxdnn._fusion.chain import Chain
@@ -107,8 +107,8 @@ def _statistics(spec: ConvNormSpec, a: Arrays) -> Mapping[str, Array]:
     return norm_definition.plain_statistics(spec.norm.spec, z)
 
 
-def _tracked(spec: ConvNormSpec) -> tuple[str, Definition] | None:
-    return ("mean var", _statistics) if spec.norm.spec.tracked else None
+def _tracked(spec: ConvNormSpec) -> str:
+    return "mean var" if spec.norm.spec.tracked else ""
 
 
 def _labels(spec: ConvNormSpec, name: str, ndim: int) -> Sequence[Hashable]:
@@ -140,6 +140,7 @@ BACKWARD = Backward(
     saves=_saves,
     differentiable="y shortcut?",
     also=_tracked,
+    others=_statistics,
     outline=norm_definition.gradient_outline,
     candidates=_candidates(covariance.backward),
 )

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.derivatives import Backward
-from jaxdnn._core.op import Definition, Native, Op
+from jaxdnn._core.op import Native, Op
 from jaxdnn._fusion import adjoint
 from jaxdnn._ops.arguments import widen
 from jaxdnn._ops.norm import cudnn, definition, natives, sharding
@@ -26,8 +26,8 @@ def _statistics(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     return definition.plain_statistics(spec, widen(definition.after_prologue(spec, a).x))
 
 
-def _tracked(spec: NormSpec) -> tuple[str, Definition] | None:
-    return ("mean var", _statistics) if spec.tracked else None
+def _tracked(spec: NormSpec) -> str:
+    return "mean var" if spec.tracked else ""
 
 
 def _op(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> tuple[Op, Backward]:
@@ -57,6 +57,7 @@ def _op(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> tupl
         saves=_saves,
         differentiable="y shortcut?",
         also=_tracked,
+        others=_statistics,
         outline=outline,
         spatial=op.spatial,
     )
