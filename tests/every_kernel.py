@@ -97,6 +97,7 @@ def calls(implementation, dtype="float32", channels=32):
     if implementation != "cudnn" and dtype == "bfloat16":
         found["3x3"] = partial(jaxdnn.conv, padding=1), x[:1, :, :7], weight(3, 3, c, 24), row[:24]
         found["few channels"] = jaxdnn.conv, x[:1, ..., :3], weight(3, 3, 3, 5)
+        found["one position"] = jaxdnn.conv, x[:, :1, :1], weight(1, 1, c, 7), row[:7]
         found["norm by covariance"] = _conv_batch_norm, x, weight(1, 1, c, 96)
         found["first layer"] = _conv_batch_norm, x[..., :3], weight(3, 3, 3, 64)
     bind = partial(partial, implementation=implementation)

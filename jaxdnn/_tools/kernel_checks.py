@@ -91,6 +91,7 @@ FAMILIES = {
     "implicit GEMM": Family(_conv, [_IMAGES, (5, 5, 32, 32)], dtype="bfloat16"),
     "few channels": Family(_conv, [(4, 16, 16, 3), (3, 3, 3, 16)], dtype="bfloat16"),
     "1x1": Family(_conv, [_IMAGES, (1, 1, 32, 64), (64,)], dtype="bfloat16"),
+    "one position": Family(_conv, [(19, 1, 1, 222), (1, 1, 222, 30), (30,)], dtype="bfloat16"),
     "small layer": Family(
         _small_layer,
         [(1, 7, 7, 512), (3, 3, 512, 64), (64,)],
