@@ -5,6 +5,7 @@ Sums of small integers are exact, so each result must be the float64 one, rounde
 
 import random
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -21,8 +22,12 @@ import torch.nn.functional as F
 import emulator
 import jaxdnn
 from jaxdnn._core import device
+from jaxdnn._fusion.chain import Chain
+from jaxdnn._fusion.expression import Z, apply
+from jaxdnn._nvrtc import disk_cache, variants
 from jaxdnn._ops.conv.candidates import gemm, implicit_gemm
 from jaxdnn._ops.conv.implicit_gemm import cost
+from jaxdnn._ops.conv.implicit_gemm.search import Space
 from jaxdnn._ops.conv.spec import Problem
 from support import both_ways, cases, normal, only_candidates, targets
 from test_nvrtc import CARDS, assert_all_compile, collected
@@ -261,17 +266,41 @@ def test_past_2_to_the_31_elements(channels):
         np.testing.assert_array_equal(np.float64(a), np.float64(b.numpy().astype(a.dtype)))
 
 
+def large_problem(case, result):
+    x, w = (jax.ShapeDtypeStruct(s, case.dtype) for s in ((256, *case.shape[1:]), case.weights))
+    (call,) = (e.params["call"] for e in jax.make_jaxpr(case.conv)(x, w).eqns if "call" in e.params)
+    return Problem(result, call.spec, x.shape[0], x.dtype)
+
+
+def test_a_search_is_made_once_for_each_problem(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXDNN_CACHE_DIR", str(tmp_path))
+    card, bare = replace(device.CARDS["H100"], is_local=True), large_problem(KINDS["wide"], "y")
+    functions = Z * Z, apply("sin", Z) * Z
+    problems = [bare, bare._replace(batch=2), *(bare.ending_with(Chain.of(f)) for f in functions)]
+
+    def plans():
+        with (
+            ThreadPoolExecutor() as pool,
+            mock.patch.object(variants, "pool", pool),
+            mock.patch.object(Space, "search", autospec=True, side_effect=Space.search) as search,
+        ):
+            found = [implicit_gemm._fastest.__wrapped__(card, p, 100) for p in problems]
+            return [(time, plan.schedule) for time, plan in found], search.call_count
+
+    first, searches = plans()
+    assert searches == len(problems) and plans() == (first, 0)
+    next(disk_cache.folder().iterdir()).write_bytes(b"damaged")
+    assert plans() == (first, 1)
+
+
 @cases("result", "yxw")
 @cases("kind", ["few channels", "groups of 12", "wide"])
 def test_the_search_comes_near_the_cheapest_of_all_plans(kind, result):
-    case, card = KINDS[kind], device.CARDS["H100"]
-    x, w = (jax.ShapeDtypeStruct(s, case.dtype) for s in ((256, *case.shape[1:]), case.weights))
-    (call,) = (e.params["call"] for e in jax.make_jaxpr(case.conv)(x, w).eqns if "call" in e.params)
-    problem = Problem(result, call.spec, x.shape[0], x.dtype)
+    card, problem = device.CARDS["H100"], large_problem(KINDS[kind], result)
     space = implicit_gemm.space(card, problem, most_partials=100)
     time = lambda plan: cost.microseconds(card, plan.schedule, problem.traffic)
     times = sorted(map(time, space))
-    assert space.cheapest(time)[0] < 1.2 * times[0] < times[len(times) // 2]
+    assert space.best_at(time, space.search(time))[0] < 1.2 * times[0] < times[len(times) // 2]
 
 
 @pytest.mark.gpu

@@ -118,10 +118,10 @@ class Program:
             results=pointers(element, self.results),
             mask=pointer("uint8_t", "mask" if self.reads_mask or self.writes_mask else None),
         )
-        declaration = f"{self._code(name)}\nusing {name} = Fused<{element}, {name}Code>;"
+        declaration = f"{self.code(name)}\nusing {name} = Fused<{element}, {name}Code>;"
         return parameters.declared(name, declaration, fields)
 
-    def _code(self, name: str) -> str:
+    def code(self, name: str) -> str:
         step, results = self._step, self._step.results
         counts = dict(
             kTensors=len(self.tensors),

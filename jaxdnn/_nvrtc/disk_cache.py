@@ -1,7 +1,7 @@
-"""Compiled variants on disk, one in each file, beside the tuning cache.
+"""Compiled variants and chosen plans on disk, one in each file, beside the tuning cache.
 
 Processes can share the folder, since a file appears whole or not at all. Whatever goes wrong with
-it costs only a compile.
+it costs only a compile or a search.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import os
 import tempfile
 from pathlib import Path
 
-_FORMAT = 1  # A file is the SHA-256 of its name and its cubin, and then the cubin.
+_FORMAT = 1  # A file is the SHA-256 of its name and its content, and then the content.
 _DIGEST_BYTES = 32
 MOST_BYTES = 256 * 2**20  # A variant takes some tens of kilobytes.
 
@@ -20,8 +20,8 @@ def folder() -> Path:
     return Path(os.getenv("JAXDNN_CACHE_DIR") or f"{caches}/jaxdnn", f"kernels-{_FORMAT}")
 
 
-def _digest(name: str, cubin: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + cubin).digest()
+def _digest(name: str, content: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + content).digest()
 
 
 def load(name: str) -> bytes | None:
@@ -30,18 +30,18 @@ def load(name: str) -> bytes | None:
         data = path.read_bytes() if path.is_file() else b""
     except OSError:
         return None
-    if data[:_DIGEST_BYTES] != _digest(name, cubin := data[_DIGEST_BYTES:]):
+    if data[:_DIGEST_BYTES] != _digest(name, content := data[_DIGEST_BYTES:]):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)  # The least recently used go first.
-    return cubin
+    return content
 
 
-def store(name: str, cubin: bytes) -> None:
+def store(name: str, content: bytes) -> None:
     with contextlib.suppress(OSError):
         folder().mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder()) as scratch:
-            Path(scratch, name).write_bytes(_digest(name, cubin) + cubin)
+            Path(scratch, name).write_bytes(_digest(name, content) + content)
             Path(scratch, name).replace(folder() / name)
         _trim()
 

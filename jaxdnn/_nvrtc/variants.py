@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from jaxdnn._core import library
 from jaxdnn._nvrtc import compiler, disk_cache
 
-_pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 32), "jaxdnn-nvrtc")
+pool = ThreadPoolExecutor(min(os.cpu_count() or 1, 32), "jaxdnn-nvrtc")
 
 Constant = int | Sequence[int]
 
@@ -67,7 +67,7 @@ def _load_or_compile(variant: str, capability: int) -> bytes:
 
 @functools.lru_cache(4096)
 def start(variant: str, capability: int) -> Future[bytes]:
-    return _pool.submit(_load_or_compile, variant, capability)
+    return pool.submit(_load_or_compile, variant, capability)
 
 
 def cubin(variant: str, capability: int) -> bytes:

@@ -13,7 +13,7 @@ from jaxdnn._core.call import Arrays
 from jaxdnn._fusion.evaluation import evaluate, outline_of
 from jaxdnn._fusion.expression import Z
 from jaxdnn._ops.arguments import widen
-from jaxdnn._ops.conv.spec import SOURCES, ConvSpec
+from jaxdnn._ops.conv.spec import SOURCES, Y_SUM, ConvSpec
 from jaxdnn._ops.slices import MOST_SLICES
 
 
@@ -83,6 +83,10 @@ def _product(result: str, spec: ConvSpec, exact: bool, a: dict[str, Array]) -> A
     return pull_back(y)[0]
 
 
+def y_sum(y: Array, instances: int = 0) -> Array:
+    return widen(y).sum(range(instances, y.ndim - 1))
+
+
 def definition(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
     source, prologue = SOURCES[result], spec.prologue.whole
     dtype = a[source].dtype
@@ -95,6 +99,7 @@ def definition(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
         default=lambda f: widen(_product(result, spec, False, f)),
     )
     ending = spec.epilogue.whole.emitting(result)
+    early |= {Y_SUM: y_sum(a.y)} if result == "w" else {}
     return early | evaluate(ending, z, a, dtype, spatial=len(spec.axes))[1]
 
 
@@ -102,5 +107,6 @@ def outline(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
     source = a[SOURCES[result]]
     shape = spec.shape(result, source.shape[: -1 - len(spec.axes)])
     early = outline_of(spec.prologue.whole, source)
+    early |= {Y_SUM: y_sum(a.y)} if result == "w" else {}
     like = jnp.zeros_like(source, source.dtype, shape)
     return early | outline_of(spec.epilogue.whole.emitting(result), like, len(spec.axes))

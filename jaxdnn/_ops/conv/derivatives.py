@@ -6,6 +6,9 @@ Its tangent has three parts, each of which transposes into a call of the backwar
   epilogue;
 - `op(prologue(source), tangent of w)`, into the weight gradient, with the same prologue;
 - `epilogue'` of their sum, into `epilogue_grad`, whose result both of those read.
+
+Where `epilogue_grad` would make a pass only to sum a bias's gradient, the bias's tangent joins the
+second part instead, and so the weight gradient gives that sum.
 """
 
 from dataclasses import replace
@@ -23,11 +26,12 @@ from jaxdnn._core.op import Op
 from jaxdnn._fusion import adjoint
 from jaxdnn._fusion.chain import Chain, Step, unused
 from jaxdnn._fusion.evaluation import hoist
-from jaxdnn._fusion.expression import Z
+from jaxdnn._fusion.expression import Z, channel
 from jaxdnn._fusion.peeling import has_arithmetic_by_channel
 from jaxdnn._ops import epilogue
 from jaxdnn._ops.arguments import like, wide_type
-from jaxdnn._ops.conv.spec import SOURCES
+from jaxdnn._ops.conv.definition import y_sum
+from jaxdnn._ops.conv.spec import SOURCES, Y_SUM
 from jaxdnn._ops.epilogue import EpilogueSpec
 
 _PROLOGUE = Op("prologue", epilogue.definition, {}, batched="x y")
@@ -38,8 +42,19 @@ def _is_bare(call: Call, operands: Arrays) -> bool:
     return call.spec == call.spec.bare and len(dtypes) == 1
 
 
+def _bias_of(chain: Chain) -> str | None:
+    """The name of the bias that a chain starts with, if nothing else reads that."""
+    first = chain[:1].whole
+    if first.kind == "bias" and first.value.args[1].op == "channel":
+        (name,) = first.reads()
+        return None if name in chain[1:].operands else name
+    return None
+
+
 class FusedRules(Multilinear):
     def jvp(self, name: str, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+        if Y_SUM in call.results:
+            return self._with_y_sum_apart(call, args, moving)
         if _is_bare(call, args):
             return super().jvp(name, call, args, moving)
         if name == "w":
@@ -55,6 +70,10 @@ class FusedRules(Multilinear):
             spec.stays_channels_first,
             len(spec.axes),
         )
+        bias, beside_w = _bias_of(spec.epilogue), {}
+        if name == "y" and {"w", bias} <= moving.keys() and not ending.backward.reads("tensor"):
+            beside_w = {str(bias): moving[str(bias)]}
+            ending = replace(ending, moving=tuple(n for n in ending.moving if n != bias))
         outs, saved = self._forward(name, call, args, ending)
         args, moving = (Arrays(a, w=a.w.astype(dtype)) if "w" in a else a for a in (args, moving))
 
@@ -63,7 +82,7 @@ class FusedRules(Multilinear):
             douts = self._through_source(name, call, args, moving)
             terms.append(douts[name])
         if "w" in moving:
-            terms.append(self._through_weight(name, call, args, moving.w))
+            terms.append(self._through_weight(name, call, args, moving.w, beside_w))
         douts[name] = reduce(lax.add, terms) if terms else jnp.zeros_like(outs[name])
         if spec.epilogue:
             own = None if call.implementation == "cudnn" else call.implementation
@@ -91,6 +110,13 @@ class FusedRules(Multilinear):
         return self.jvp(
             name, replace(call, spec=replace(call.spec, epilogue=hoisted)), Arrays(operands), new
         )
+
+    def _with_y_sum_apart(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
+        outs, douts = self.jvp("w", replace(call, results=("w",)), args, moving)
+        outs[Y_SUM] = y_sum(args.y, len(call.instances))
+        if "y" in moving:
+            douts[Y_SUM] = y_sum(moving.y, len(call.instances))
+        return outs, douts
 
     def _with_prologue_apart(
         self, call: Call, args: Arrays, moving: Arrays
@@ -128,13 +154,17 @@ class FusedRules(Multilinear):
         spec = EpilogueSpec(chain, spatial=len(call.spec.axes))
         return _PROLOGUE.bind(call, operands, spec=spec, implementation=None, results=("y",)).y
 
-    def _through_weight(self, name: str, call: Call, args: Arrays, direction: Any) -> Any:
+    def _through_weight(
+        self, name: str, call: Call, args: Arrays, direction: Any, bias: dict[str, Any]
+    ) -> Any:
+        """`bias` has the tangent of one, or nothing."""
         prologue, source = call.spec.prologue.only(()), args[SOURCES[name]]
         if name == "x":  # A weight gradient takes a prologue only on x.
             prologue, source = Chain(), self._prologue(name, call, args)
         operands = {SOURCES[name]: source, "w": direction} | {n: args[n] for n in prologue.operands}
-        spec = replace(call.spec.bare, prologue=prologue)
-        return self.producers[name].bind(call, operands, spec=spec, results=(name,))[name]
+        adding = Chain.of(*(Z + channel(n) for n in bias))
+        spec = replace(call.spec, prologue=prologue, epilogue=adding)
+        return self.producers[name].bind(call, operands | bias, spec=spec, results=(name,))[name]
 
     def _through_source(self, name: str, call: Call, args: Arrays, moving: Arrays) -> Arrays:
         source, prologue = SOURCES[name], call.spec.prologue.only(call.results)
@@ -152,15 +182,21 @@ class FusedRules(Multilinear):
 
     def transpose(self, name: str, cts: Any, *args: Any, call: Call) -> list[Any]:
         given, spec, source = Arrays(zip(call.operands, args)), call.spec, SOURCES[name]
+        if Y_SUM in call.results:
+            return self.producers[name].transpose_of_jvp(cts, *args, call=call)
         if _is_bare(call, given):
             return super().transpose(name, cts, *args, call=call)
         unknown = tuple(n for n, a in given.items() if ad.is_undefined_primal(a))
         seeds = {n: ct for n, ct in zip(call.results, cts) if not isinstance(ct, ad.Zero)}
-        is_product = not spec.epilogue and call.results == ("y",)
-        if is_product and unknown == ("w",) and given.w.aval.dtype == given.x.dtype:
-            known = {n: a for n, a in given.items() if n != "w"}
+        bias = _bias_of(spec.epilogue)
+        gradients = {"w": "w", **({bias: Y_SUM} if bias else {})}
+        is_product = len(spec.epilogue) == bool(bias) and call.results == ("y",)
+        if is_product and {*unknown} == {*gradients} and given.w.aval.dtype == given.x.dtype:
+            known = {n: a for n, a in given.items() if n not in unknown}
             known["y"] = ad.instantiate_zeros(cts[0])
-            return cotangents(given, self.producers["w"].bind(call, known, results=("w",)))
+            own, wanted = replace(spec, epilogue=Chain()), tuple(gradients.values())
+            out = self.producers["w"].bind(call, known, spec=own, results=wanted)
+            return cotangents(given, dict(zip(gradients, out.values())))
         step = adjoint.adjoint(spec.prologue, unknown, tuple(seeds))
         is_of_source = name != "w" and "w" not in unknown and adjoint.is_linear(step, unknown)
         if spec.epilogue or not is_of_source:

@@ -19,7 +19,8 @@ from jaxdnn._fusion.expression import Z
 from jaxdnn._fusion.peeling import Refusal, has_arithmetic_by_channel, peel
 from jaxdnn._fusion.program import program_of
 from jaxdnn._ops.arguments import widen
-from jaxdnn._ops.conv.spec import SOURCES, ConvSpec, Problem
+from jaxdnn._ops.conv.definition import y_sum
+from jaxdnn._ops.conv.spec import SOURCES, Y_SUM, ConvSpec, Problem
 
 # What one more small kernel adds to a step, on an H100.
 LAUNCH_MICROSECONDS = 4
@@ -87,16 +88,17 @@ class ConvKernel:
     # Whether it reads w as it is stored, so that a layer needs no launch besides this one.
     is_self_contained: bool = False
     prologue_refusal: Callable[[Problem], str] = lambda problem: "it takes no prologue"
+    can_sum_y: Callable[[Problem], bool] = lambda problem: False
 
     def candidate(self, result: str) -> Candidate:
         run, estimate = partial(self._run, result), partial(self._estimate, result)
         return Candidate(self.platform, self.implementation, run, estimate, self.name)
 
-    @staticmethod
-    def _problem(result: str, site: Site, spec: ConvSpec, a: Arrays) -> Problem:
+    def _problem(self, result: str, site: Site, spec: ConvSpec, a: Arrays) -> Problem:
         """What a prologue emits is left to XLA. So far that is only its own input."""
         problem = Problem.of(result, spec, a).starting_with(spec.prologue.only(()))
-        return problem.ending_with(spec.epilogue.only(site.call.results))
+        sums_y = {"w", Y_SUM} <= {*site.call.results} and self.can_sum_y(problem)
+        return problem.ending_with(spec.epilogue.only(site.call.results))._replace(sums_y=sums_y)
 
     def _estimate(self, result: str, site: Site, spec: ConvSpec, types: Arrays) -> float | None:
         spec, types = _after_known_prologue(result, spec, types)
@@ -124,6 +126,8 @@ class ConvKernel:
         microseconds = self.estimate(site, problem.ending_with(taken))
         if microseconds is None or self.platform == "cpu":
             return microseconds
+        if Y_SUM in site.call.results and not problem.sums_y:
+            microseconds += site.device.copying(problem.bytes_of("y"))
         if rest:
             microseconds += _pass_in_xla(site, rest.whole, problem, problem.result)
         if has_arithmetic_by_channel(taken) and not self.is_self_contained:
@@ -148,4 +152,7 @@ class ConvKernel:
         )
         if result == "w" and site.shards.names:
             out["w"] = site.shards.sum(widen(out["w"])).astype(problem.dtype)
+        if Y_SUM in site.call.results:
+            site.notes.append(f"{'it' if problem.sums_y else 'XLA'} sums the bias gradient")
+            out[Y_SUM] = site.shards.sum(out[Y_SUM] if problem.sums_y else y_sum(a.y))
         return early | out

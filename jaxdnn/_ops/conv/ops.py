@@ -9,6 +9,7 @@ from jaxdnn._core.op import Op
 from jaxdnn._ops.conv import candidates, sharding
 from jaxdnn._ops.conv.definition import definition, outline
 from jaxdnn._ops.conv.derivatives import FusedRules
+from jaxdnn._ops.conv.spec import Y_SUM
 
 
 def _family(**names: str) -> dict[str, Op]:
@@ -19,6 +20,7 @@ def _family(**names: str) -> dict[str, Op]:
             {},
             batched="x y",
             candidates=candidates.of_pass(result),
+            sources={Y_SUM: "y"},
             outline=partial(outline, result),
             labels=partial(sharding.labels, result),
             spatial=partial(sharding.on_spatial_shard, result),

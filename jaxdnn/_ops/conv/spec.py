@@ -3,6 +3,7 @@
 x is `(*batch, *size, inputs)`, w is `(*window, inputs / groups, outputs)`, and y is
 `(*batch, *out, outputs)`. Each of the three passes computes one of them from the other two. Those
 that compute y and x are `epilogue(pass(prologue(source), w))`, and w is `pass(prologue(x), y)`.
+Beside w, that pass may give the sum of y by channel, which is the gradient of a bias.
 """
 
 import math
@@ -17,6 +18,7 @@ from jaxdnn._fusion.chain import Chain
 from jaxdnn._ops.window import Window
 
 SOURCES = {"y": "x", "x": "y", "w": "x"}  # The operand with a batch, for each result.
+Y_SUM = "y_sum"
 VECTOR = 8  # The tensor-core kernels take rows of a multiple of this many 16-bit elements.
 
 
@@ -92,6 +94,7 @@ class Problem(NamedTuple):
     batch: int
     dtype: Any
     channels_first: bool = False  # How the arrays lie in memory.
+    sums_y: bool = False  # Whether a weight gradient's kernel also gives `Y_SUM`.
 
     @staticmethod
     def of(result: str, spec: ConvSpec, a: Arrays) -> "Problem":

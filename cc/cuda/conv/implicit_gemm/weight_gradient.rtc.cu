@@ -8,6 +8,7 @@
 #include "variant.cuh"
 // The variant's macros must come first.
 #include "cuda/arch/wgmma_registers.cuh"
+#include "cuda/conv/implicit_gemm/bias_gradient.cuh"
 #include "cuda/conv/implicit_gemm/by_position.cuh"
 #include "cuda/conv/implicit_gemm/fragment_prologue.cuh"
 #include "cuda/conv/implicit_gemm/prologue.cuh"
@@ -35,6 +36,7 @@ constexpr int kStageBytes = X::kBytes + Dy::kBytes;
 constexpr int kXTable = kHeaderBytes + kStages * kStageBytes, kDyTable = kXTable + X::kTableBytes;
 static_assert(kDyTable + Dy::kTableBytes <= kSharedBytes);
 static_assert(kWarpsDeep == 1 || kHeaderBytes + 16 * 32 * kWarps * kWarpTiles <= kSharedBytes);
+static_assert(!kSumsDy || kHeaderBytes + 4 * kVector * 32 * kWarps <= kSharedBytes);
 
 using Sums = float[kRowTiles][kWarpTiles][4];
 
@@ -185,6 +187,9 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned
   });
 
   Sums sums = {};
+  BiasGradient<T, Dy, kWarps> of_bias(
+      part.tap / kChunkTaps * p.slabs.value + part.input / X::kChannels,
+      p.chunks.value * p.slabs.value);
   ConsumersRing ring;
 #pragma unroll 1
   for (int tile = blockIdx.y; tile < p.tiles; tile += gridDim.y) {
@@ -197,6 +202,7 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned
     }
     const int slot = ring.Take();
     if constexpr (kWgmma && !Dy::kByTma) PublishWrites();
+    if constexpr (kSumsDy) of_bias.Add(StageAt(slot) + X::kBytes);
     MultiplyTile(sums, StageAt(slot), rows, share.tile, Factors::kDepth * share.layer);
     constexpr bool kMayOvertake = !kWgmma && (X::kByTma || Dy::kByTma);
     kMayOvertake ? FreeOnceRead(slot, sums, p.weights) : Ring::Free(slot);
@@ -206,6 +212,7 @@ __device__ __forceinline__ void Consume(const Parameters& p, Part part, unsigned
     AddLayers(sums[i], share);
     if (share.layer == 0) StoreRows(p, sums[i], part, share.row + 16 * i, share.tile);
   });
+  if constexpr (kSumsDy) of_bias.Write(p.dy, part.group, part.output, p.dy_sums);
 }
 
 __global__ void __launch_bounds__(32 * (kWarps + kProducerWarps), kResidentBlocks)

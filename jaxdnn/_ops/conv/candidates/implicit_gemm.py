@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 from jax import Array
 
 from jaxdnn._core.call import Arrays
@@ -15,17 +16,24 @@ from jaxdnn._fusion.chain import Chain
 from jaxdnn._nvrtc.parameters import WORKSPACE
 from jaxdnn._ops import window
 from jaxdnn._ops.conv import specialised
-from jaxdnn._ops.conv.implicit_gemm import convolving, cost, finishers, weight_gradient
+from jaxdnn._ops.conv.implicit_gemm import (
+    convolving,
+    cost,
+    finishers,
+    past_searches,
+    weight_gradient,
+)
 from jaxdnn._ops.conv.implicit_gemm.patch import Source
 from jaxdnn._ops.conv.implicit_gemm.search import Space
 from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS, ConvKernel, solve_peeled
 from jaxdnn._ops.conv.solver import Solver
-from jaxdnn._ops.conv.spec import SOURCES, Problem
+from jaxdnn._ops.conv.spec import SOURCES, Y_SUM, Problem
 
 _MOST_TAPS = 2**12  # Its tables must fit in constant memory.
 _LONGEST_RAGGED_ROW = 64
 _MOST_SUMS = 4  # They take the consumers' registers,
 _MOST_IN_PROLOGUE = 4  # and a prologue's values by channel the producers'.
+_INSTRUCTIONS_TO_SUM = 5  # For an element of y, with the products that wait for them.
 _TARGETS = specialised.targets("implicit_gemm")
 
 Plan = convolving.Plan | weight_gradient.Plan
@@ -38,12 +46,11 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Any]:
 
 @functools.lru_cache(1024)
 def _fastest(device: Device, problem: Problem, most_partials: int) -> tuple[float, Plan]:
-    traffic = problem.traffic
-    microseconds, plan = space(device, problem, most_partials).cheapest(
-        lambda plan: cost.microseconds(device, plan.schedule, traffic)
-    )
-    if plan is None:
-        raise Unsupported("what its smallest tile reads does not fit in shared memory")
+    plans, traffic = space(device, problem, most_partials), problem.traffic
+    time = lambda plan: cost.microseconds(device, plan.schedule, traffic)
+    picks = past_searches.picks(device, problem, most_partials, lambda: plans.search(time))
+    microseconds, plan = plans.best_at(time, picks)
+    assert plan
     return microseconds, plan
 
 
@@ -82,6 +89,8 @@ def _estimate(site: Site, problem: Problem) -> float | None:
         return None
     _check_sizes(problem)
     microseconds, device = _planned(site, problem)[0], site.device
+    if problem.sums_y:
+        microseconds += device.issuing(_INSTRUCTIONS_TO_SUM * math.prod(problem.shape("y")))
     if _transposes(problem):
         microseconds += device.copying(2 * problem.bytes_of("w")) + LAUNCH_MICROSECONDS / 2
     if spec.channels_first and spec.is_pointwise:  # cuDNN multiplies those as they lie.
@@ -127,16 +136,31 @@ def _factors(problem: Problem, a: Arrays) -> dict[str, Array]:
     return {name: a[name] for name in (source, *problem.spec.prologue.operands)} | dict(w=w)
 
 
+def _weight_gradient(
+    site: Site, problem: Problem, plan: weight_gradient.Plan, a: Arrays
+) -> Mapping[str, Array]:
+    target, shares, results = (
+        _TARGETS["w"],
+        plan.grid.shares,
+        dict(w=specialised.result_of(problem)),
+    )
+    if problem.sums_y:
+        results[Y_SUM] = jax.ShapeDtypeStruct(
+            (plan.partial_y_sums, problem.spec.outputs), "float32"
+        )
+    if shares == 1:
+        out = target(site, [plan.launch()], a, results)
+    else:
+        out = specialised.run_split_k(site, target, plan.launch(), shares, a, results)
+    return {name: value.sum(0) if name == Y_SUM else value for name, value in out.items()}
+
+
 def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     _check_sizes(problem)
     plan, result = _planned(site, problem)[1], problem.result
     target, like = _TARGETS[result], specialised.result_of(problem)
     if isinstance(plan, weight_gradient.Plan):
-        if plan.grid.shares == 1:
-            return target(site, [plan.launch()], a, dict(w=like))
-        return specialised.run_split_k(
-            site, target, plan.launch(), plan.grid.shares, a, dict(w=like)
-        )
+        return _weight_gradient(site, problem, plan, a)
     if plan.grid.splits == 1:
         fused = specialised.program(problem.spec.epilogue, result)
         launch, factors = plan.launch(fused), _factors(problem, a)
@@ -163,5 +187,10 @@ def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
 
 
 CANDIDATE = ConvKernel(
-    "the implicit GEMM", _estimate, _refusal, _run, prologue_refusal=_prologue_refusal
+    "the implicit GEMM",
+    _estimate,
+    _refusal,
+    _run,
+    prologue_refusal=_prologue_refusal,
+    can_sum_y=lambda problem: problem.dtype.itemsize == 2,  # TMA would round float32 to TF32.
 ).candidate

@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from jaxdnn._core.errors import Unsupported
+
 Plan = TypeVar("Plan")
+Picks = tuple[int, ...]  # The place of an option in each choice.
 
 
 @dataclass(frozen=True)
@@ -21,26 +24,24 @@ class Space(Generic[Plan]):
         for options in itertools.product(*self.choices):
             yield from self.plans(*options)
 
-    def cheapest(self, cost: Callable[[Plan], float]) -> tuple[float, Plan | None]:
+    def best_at(self, cost: Callable[[Plan], float], picks: Picks) -> tuple[float, Plan | None]:
+        plans = self.plans(*(choice[pick] for choice, pick in zip(self.choices, picks)))
+        costed = ((cost(plan), plan) for plan in plans)
+        return min(costed, key=lambda pair: pair[0], default=(math.inf, None))
+
+    def search(self, cost: Callable[[Plan], float]) -> Picks:
         """Changes one choice at a time, for as long as that helps."""
+        cost_of = functools.cache(lambda picks: self.best_at(cost, picks)[0])
+        options = [range(len(choice)) for choice in self.choices]
 
-        @functools.cache
-        def best_of(options: tuple[Any, ...]) -> tuple[float, Plan | None]:
-            costed = ((cost(plan), plan) for plan in self.plans(*options))
-            return min(costed, key=lambda pair: pair[0], default=(math.inf, None))
-
-        def cost_of(options: tuple[Any, ...]) -> float:
-            return best_of(options)[0]
-
-        def improved(own: tuple[Any, ...]) -> tuple[Any, ...]:
-            for i, choice in enumerate(self.choices):
-                own = min([own, *((*own[:i], o, *own[i + 1 :]) for o in choice)], key=cost_of)
+        def improved(own: Picks) -> Picks:
+            for i, picks in enumerate(options):
+                own = min([own, *((*own[:i], p, *own[i + 1 :]) for p in picks)], key=cost_of)
             return own
 
-        every = itertools.product(*self.choices)
-        own = next((options for options in every if cost_of(options) < math.inf), None)
+        own = next((p for p in itertools.product(*options) if cost_of(p) < math.inf), None)
         if own is None:
-            return math.inf, None
+            raise Unsupported("what its smallest tile reads does not fit in shared memory")
         while (better := improved(own)) != own:
             own = better
-        return best_of(own)
+        return own

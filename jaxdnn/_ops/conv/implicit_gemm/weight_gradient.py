@@ -20,11 +20,12 @@ from jaxdnn._ops.conv.implicit_gemm.patch import Depth, Patch, Source, depths
 from jaxdnn._ops.conv.implicit_gemm.pipeline import Block, Grid, Registers
 from jaxdnn._ops.conv.implicit_gemm.search import Space
 from jaxdnn._ops.conv.implicit_gemm.tiles import best_tile
-from jaxdnn._ops.conv.spec import Problem
+from jaxdnn._ops.conv.spec import VECTOR, Y_SUM, Problem
 
 _MOST_UNROLLED = 32  # The left fragments of one pass of the innermost loop.
 _MOST_ROW_TILES = 14
 _MOST_STAGES = 4
+_REGISTERS_TO_SUM = 12
 
 
 class Rows(NamedTuple):
@@ -66,8 +67,15 @@ class Plan(NamedTuple):
     @property
     def shared_bytes(self) -> int:
         adding_layers = 16 * 32 * self.block.warps * self.columns.of_warp * (self._warps_deep > 1)
+        adding_lanes = 4 * VECTOR * 32 * self.block.warps * self.problem.sums_y
         ring = sum(self.stages * p.bytes + p.table_bytes for p in (self.x, self.dy))
-        return HEADER_BYTES + max(ring, adding_layers)
+        return HEADER_BYTES + max(ring, adding_layers, adding_lanes)
+
+    @property
+    def partial_y_sums(self) -> int:
+        """Every block that loads the same columns of y leaves one."""
+        groups = self.problem.spec.groups
+        return self.grid.shares * self.grid.parts // self.columns.blocks(groups)
 
     @property
     def schedule(self) -> Schedule:
@@ -108,12 +116,14 @@ class Plan(NamedTuple):
                 kTapPlaces=[place for _, place in taps],
                 kChunkTaps=rows.chunk_taps,
                 kPrologueInFragments=bool(self._on_fragments),
+                kSumsDy=problem.sums_y,
                 kSharedBytes=self.shared_bytes,
             ),
             dict(
                 x=x.parameter("X"),
                 dy=self.dy.parameter("Dy"),
                 results=results.needing(self.columns.macro(problem.dtype)),
+                dy_sums=pointer("float", Y_SUM if problem.sums_y else None),
                 weights=math.prod(problem.shape("w")),
                 tiles=x.tiles,
                 column_tiles=divisor(self.columns.parts),
@@ -165,7 +175,7 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
         producers = pipeline.producer_registers(not (x.by_tma and dy.by_tma), prologue)
         for rows in _row_splits(taps, depth.vectors * inputs.vector, columns, warps):
             parts = x.slabs * columns.blocks(inputs.groups) * ceil_div(taps, rows.chunk_taps)
-            consumers = columns.registers(rows.tiles)
+            consumers = columns.registers(rows.tiles) + _REGISTERS_TO_SUM * problem.sums_y
             consumers += 12 + 2 * rows.tiles * len(on_fragments.prepared) if on_fragments else 0
             for block in pipeline.blocks(device, warps, columns, Registers(consumers, producers)):
                 grid = Grid.filling(device, block, parts, min(x.tiles, max(most_partials, 1)))
