@@ -12,7 +12,7 @@ from jax.interpreters import ad
 
 from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.candidate import Candidate
-from jaxdnn._core.op import Definition, Natives, Op
+from jaxdnn._core.op import Definition, Natives, Op, typed_like
 from jaxdnn._core.partition import sharded_like
 from jaxdnn._core.spatial import SpatialRule
 
@@ -41,15 +41,11 @@ class _Tangent(Op):
     def result_types(self, call: Call, avals: Sequence[Any]) -> list[Any]:
         """Known already. Tracing the definition would take most of `grad`'s time."""
         some = next(a for name, a in zip(call.operands, avals) if self.is_batched(call, name))
-        sharding = some.sharding.update(spec=jax.P())
         types = {
             name: (some.shape[: self.leading_ndim(call, name)] + shape, dtype)
             for name, shape, dtype in call.spec.types
         }
-        return [
-            some.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=False)
-            for shape, dtype in map(types.__getitem__, call.results)
-        ]
+        return [typed_like(some, *types[name]) for name in call.results]
 
     def define(self, call: Call, arrays: Arrays) -> Mapping[str, Any]:
         linearised: _Linearised = call.spec
@@ -125,6 +121,7 @@ class Backward:
         others: Definition | None = None,
         candidates: Sequence[Candidate] = (),
         outline: Definition | None = None,
+        types: Definition | None = None,
         spatial: SpatialRule | None = None,
     ) -> None:
         self._op, self._saves, self._also = op, saves, also
@@ -141,6 +138,7 @@ class Backward:
             natives,
             candidates=candidates,
             outline=outline,
+            types=types,
             labels=op.labels,
             spatial=spatial,
             **options,

@@ -38,7 +38,7 @@ class Device:
         """Whether to use Hopper's asynchronous tensor cores, with its TMA."""
         return self.capability == 90 and "JAXDNN_GENERAL_KERNELS" not in os.environ
 
-    @property
+    @functools.cached_property
     def tensor_rate(self) -> int:
         """The half-precision FLOPs of one multiprocessor in a cycle."""
         return _FLOPS_PER_CYCLE.get(self.capability, _FLOPS_PER_CYCLE_OF_OTHERS)

@@ -31,6 +31,12 @@ def own(native: Native) -> Natives:
 OPS: dict[Primitive, "Op"] = {}
 
 
+def typed_like(aval: Any, shape: tuple[int, ...], dtype: Any) -> Any:
+    """An unsharded type that varies over the same axes of the same mesh."""
+    sharding = aval.sharding.update(spec=jax.P())
+    return aval.update(shape=shape, dtype=dtype, sharding=sharding, weak_type=False)
+
+
 class Op:
     """A JAX primitive over named arrays, any of which may be absent.
 
@@ -48,6 +54,8 @@ class Op:
     A spec can add to both, through attributes of the same names, for arrays that only it knows.
 
     `outline` stands in for a definition that is slow to trace, where only types are asked for.
+    `types` is quicker still. It goes from shapes and types to those of the results, which must vary
+    over a mesh just as the batched operands do.
 
     `labels` say which axes of its arrays are sharded alike (explicit.py). A `spatial` rule keeps
     it on its kernels where a spatial axis is sharded (spatial.py).
@@ -70,11 +78,13 @@ class Op:
         independent: bool = True,
         sources: Mapping[str, str] | None = None,
         outline: Definition | None = None,
+        types: Definition | None = None,
         composite: bool = False,
         labels: explicit.Labels = explicit.from_the_end,
         spatial: SpatialRule | None = None,
     ) -> None:
         self.name, self.definition, self._outline = name, definition, outline
+        self._known_types = types
         self.candidates = [*candidates, *(Candidate(*key, run) for key, run in natives.items())]
         self.batched = frozenset(batched.split())
         self.independent, self.composite = independent, composite
@@ -145,7 +155,18 @@ class Op:
 
     def result_types(self, call: Call, avals: Sequence[Any]) -> list[Any]:
         """Of operands that have no explicit sharding."""
-        return jax.make_jaxpr(self.defined(call, self._outline))(*avals).out_avals
+        if not self._known_types:
+            return jax.make_jaxpr(self.defined(call, self._outline))(*avals).out_avals
+        operands, count = dict(zip(call.operands, avals)), len(call.instances)
+        one = Arrays(
+            (n, jax.ShapeDtypeStruct(a.shape[count:], a.dtype)) for n, a in operands.items()
+        )
+        types = self._known_types(call.spec, one)
+        some = next(a for name, a in operands.items() if self.is_batched(call, name))
+        return [
+            typed_like(some, some.shape[:count] + types[name].shape, types[name].dtype)
+            for name in call.results
+        ]
 
     def _types(self, *avals: Any, call: Call) -> list[Any]:
         mesh = partition.mesh_of(avals)

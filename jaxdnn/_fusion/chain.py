@@ -169,8 +169,8 @@ class Chain:
 
     def only(self, names: Collection[str]) -> Chain:
         """Without the results that `names` lacks."""
-        steps = (step.only(names) for step in self)
-        return Chain(tuple(step for step in steps if step != Step()))
+        steps = tuple(kept for step in self if (kept := step.only(names)) != Step())
+        return self if steps == self.steps else Chain(steps)  # It may have worked out `whole`.
 
 
 def unused(name: str, taken: Collection[str]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -70,13 +71,14 @@ def evaluate(
     return full(step.value), results
 
 
-def outline_of(step: Step, like: Array, spatial: int = 0) -> dict[str, Array]:
-    """Arrays with the types of a step's results, where `like` has that of an emitted tensor."""
-    results = {name: bit_mask.like(like) if e.is_boolean else like for name, e in step.emits}
-    wide = np.float64 if like.dtype == np.float64 else np.float32
-    for sums, batch in (step.sums, ()), (step.sample_sums, like.shape[: -1 - spatial]):
-        results |= {name: jnp.zeros_like(like, wide, (*batch, like.shape[-1])) for name, _ in sums}
-    return results
+def types_of(step: Step, like: Any, spatial: int = 0) -> dict[str, jax.ShapeDtypeStruct]:
+    """Those of a step's results, where `like` has that of an emitted tensor."""
+    shape, dtype = like.shape, like.dtype
+    mask, wide = bit_mask.shape(shape, dtype), np.float64 if dtype == np.float64 else np.float32
+    types = {name: (mask, np.uint8) if e.is_boolean else (shape, dtype) for name, e in step.emits}
+    for sums, batch in (step.sums, ()), (step.sample_sums, shape[: -1 - spatial]):
+        types |= {name: ((*batch, shape[-1]), wide) for name, _ in sums}
+    return {name: jax.ShapeDtypeStruct(*pair) for name, pair in types.items()}
 
 
 def evaluate_by_channel(e: Expression, arrays: Mapping[str, Array], like: Any) -> Array:

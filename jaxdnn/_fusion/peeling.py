@@ -1,5 +1,6 @@
 """Splits a chain into what a kernel takes and the rest, and states it for fixed kernels."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -49,6 +50,7 @@ class Fixed:
         return Chain.of(*(value for value in values if value)) + self.activation.chain
 
 
+@functools.lru_cache(1024)
 def as_fixed(chain: Chain) -> Fixed | None:
     fixed = Fixed()
     for step in chain:
@@ -94,6 +96,7 @@ def has_arithmetic_by_channel(chain: Chain) -> bool:
     return any(step.kind in ("scale", "bias") and step.value.args[1].args for step in chain)
 
 
+@functools.lru_cache(1024)
 def merged(chain: Chain) -> Chain:
     """The same chain, in which the scales and biases at the start are one multiply-add."""
     taken, rest, _ = peel(chain, unless_fixed)

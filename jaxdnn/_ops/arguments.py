@@ -43,7 +43,7 @@ def ceil_div(a: int, b: int) -> int:
 
 
 def round_up(n: int, multiple: int) -> int:
-    return multiple * ceil_div(n, multiple)
+    return n + -n % multiple
 
 
 def part_size(count: int, most: int) -> int:

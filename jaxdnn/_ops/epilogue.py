@@ -17,7 +17,7 @@ from jaxdnn._core.spatial import SpatialShard
 from jaxdnn._fusion import adjoint
 from jaxdnn._fusion.activation import Activation
 from jaxdnn._fusion.chain import Chain, Step
-from jaxdnn._fusion.evaluation import evaluate, outline_of
+from jaxdnn._fusion.evaluation import evaluate, types_of
 from jaxdnn._fusion.peeling import as_fixed
 from jaxdnn._ops import cudnn, elementwise_kernel
 from jaxdnn._ops.arguments import like, wide_type
@@ -151,9 +151,9 @@ def activation_op(name: str, with_cudnn: bool = True) -> tuple[Op, Backward]:
         forward["cuda", "cudnn"], backward["cuda", "cudnn"] = _cudnn, _cudnn_gradient
     op = Op(name, definition, forward, batched="x y", spatial=on_spatial_shard)
     saves = lambda spec, _: " ".join(spec.backward.reads())
-    types = lambda spec, a: outline_of(spec.backward, a.dy, spec.spatial)
+    types = lambda spec, a: types_of(spec.backward, a.dy, spec.spatial)
     return op, Backward(
-        op, _gradient_definition, backward, saves=saves, outline=types, spatial=op.spatial
+        op, _gradient_definition, backward, saves=saves, types=types, spatial=op.spatial
     )
 
 

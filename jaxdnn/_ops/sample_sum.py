@@ -14,7 +14,7 @@ from jaxdnn._core.partition import vmapped
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import adjoint
 from jaxdnn._fusion.chain import Chain, Step
-from jaxdnn._fusion.evaluation import evaluate
+from jaxdnn._fusion.evaluation import evaluate, types_of
 from jaxdnn._fusion.expression import Expression
 from jaxdnn._ops import elementwise_kernel
 from jaxdnn._ops.arguments import widen
@@ -69,6 +69,7 @@ _OP = Op(
     _definition,
     {("cuda", "native"): _on_the_gpu},
     batched="x",
+    types=lambda spec, a: types_of(spec.epilogue.whole, a.x, spec.spatial),
     spatial=on_spatial_shard,
 )
 _OP.jvp = _jvp

@@ -215,6 +215,11 @@ class Graph:
         plain = (node for node in self.nodes if node.op == "conv_general_dilated")
         return any(n.params["dimension_numbers"].out_spec[1] < len(n.shape) - 1 for n in plain)
 
+    @functools.cached_property
+    def sums_a_last_axis(self) -> bool:
+        sums = (node for node in self.nodes if node.op == "reduce_sum")
+        return any(len(node.args[0].shape) - 1 in node.params["axes"] for node in sums)
+
     def call_of(self, node: Node) -> Call:
         """With what the rules have remarked on it."""
         return remarked(node, self.remarks[node]) if node in self.remarks else node.params["call"]

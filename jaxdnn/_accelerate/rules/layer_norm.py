@@ -36,6 +36,7 @@ def _inputs(y: Node) -> Iterator[Node]:
 
 
 def layer_norm(y: Node, graph: Graph) -> Match:
+    require(graph.sums_a_last_axis)  # Most graphs are spared the algebra.
     return first_reading(_inputs(y), lambda x: _norm_of(_WithRms(y, x), graph))
 
 

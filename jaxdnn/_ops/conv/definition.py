@@ -10,9 +10,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxdnn._core.call import Arrays
-from jaxdnn._fusion.evaluation import evaluate, outline_of
+from jaxdnn._fusion.evaluation import evaluate, types_of
 from jaxdnn._fusion.expression import Z
-from jaxdnn._ops.arguments import widen
+from jaxdnn._ops.arguments import like, wide_type, widen
 from jaxdnn._ops.conv.spec import SOURCES, Y_SUM, ConvSpec
 from jaxdnn._ops.slices import MOST_SLICES
 
@@ -103,10 +103,9 @@ def definition(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
     return early | evaluate(ending, z, a, dtype, spatial=len(spec.axes))[1]
 
 
-def outline(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Array]:
+def types(result: str, spec: ConvSpec, a: Arrays) -> Mapping[str, Any]:
     source = a[SOURCES[result]]
-    shape = spec.shape(result, source.shape[: -1 - len(spec.axes)])
-    early = outline_of(spec.prologue.whole, source)
-    early |= {Y_SUM: y_sum(a.y)} if result == "w" else {}
-    like = jnp.zeros_like(source, source.dtype, shape)
-    return early | outline_of(spec.epilogue.whole.emitting(result), like, len(spec.axes))
+    own = like(spec.shape(result, source.shape[: -1 - len(spec.axes)]), source.dtype)
+    early = types_of(spec.prologue.whole, source)
+    early |= {Y_SUM: like([spec.outputs], wide_type(source.dtype))} if result == "w" else {}
+    return early | types_of(spec.epilogue.whole.emitting(result), own, len(spec.axes))

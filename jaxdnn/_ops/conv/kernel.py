@@ -137,10 +137,12 @@ class ConvKernel:
     def _run(self, result: str, site: Site, spec: ConvSpec, a: Arrays) -> dict[str, Array]:
         spec, a = _after_known_prologue(result, spec, a)
         problem, source = self._problem(result, site, spec, a), SOURCES[result]
+        reason = self._placing_prologue(site, problem)[1] if problem.spec.prologue else ""
         prologue = spec.prologue.only(site.call.results).whole
+        prologue = prologue if reason else replace(prologue, value=Z)  # Just what it emits.
         value, early = _in_xla(site, prologue, a[source], a)
         a = Arrays(a)
-        if problem.spec.prologue and (reason := self._placing_prologue(site, problem)[1]):
+        if reason:
             site.notes.append(f"XLA runs the prologue, since {reason}")
             problem, a[source] = problem.starting_with(Chain()), value
         if "w" in a and not self.is_self_contained:

@@ -7,7 +7,7 @@ import jax
 
 from jaxdnn._core.op import Op
 from jaxdnn._ops.conv import candidates, sharding
-from jaxdnn._ops.conv.definition import definition, outline
+from jaxdnn._ops.conv.definition import definition, types
 from jaxdnn._ops.conv.derivatives import FusedRules
 from jaxdnn._ops.conv.spec import Y_SUM
 
@@ -21,7 +21,7 @@ def _family(**names: str) -> dict[str, Op]:
             batched="x y",
             candidates=candidates.of_pass(result),
             sources={Y_SUM: "y"},
-            outline=partial(outline, result),
+            types=partial(types, result),
             labels=partial(sharding.labels, result),
             spatial=partial(sharding.on_spatial_shard, result),
         )

@@ -1,5 +1,6 @@
 """What the convolution kernels that are specialised at run time share."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
@@ -35,10 +36,12 @@ def targets(family: str) -> dict[str, Target]:
     return {result: Target(family + suffix) for result, suffix in SUFFIXES.items()}
 
 
+@functools.lru_cache(1024)
 def program(epilogue: Chain, result: str) -> Program:
     return program_of(replace(merged(epilogue).whole.emitting(result), value=Z))
 
 
+@functools.lru_cache(1024)
 def prologue(chain: Chain) -> Program | None:
     return program_of(merged(chain).whole) if chain else None
 

@@ -3,10 +3,10 @@
 import sys
 
 from jaxdnn._nvrtc.parameters import Value, tensor_map
-from jaxdnn._ops.arguments import ceil_div
+from jaxdnn._ops.arguments import ceil_div, round_up
 from jaxdnn._ops.conv.implicit_gemm.columns import TILE_COLUMNS, Columns
 from jaxdnn._ops.conv.implicit_gemm.cost import Copies
-from jaxdnn._ops.conv.implicit_gemm.panels import LONGEST_BOX, VECTOR_BYTES, Panels
+from jaxdnn._ops.conv.implicit_gemm.panels import HEADER_BYTES, LONGEST_BOX, VECTOR_BYTES, Panels
 from jaxdnn._ops.conv.implicit_gemm.patch import Patch, Source
 from jaxdnn._ops.conv.implicit_gemm.pipeline import PRODUCERS
 
@@ -20,7 +20,7 @@ class Weights:
     """What a block reads of w for each tap."""
 
     def __init__(self, patch: Patch, columns: Columns, result: Source, has_tma: bool) -> None:
-        self._patch, self._result, depth = patch, result, patch.depth
+        self._patch, self.result, depth = patch, result, patch.depth
         self.depth_in_rows = has_depth_in_rows(result)
         if self.depth_in_rows:
             self._across, self._down = result, patch.source
@@ -35,7 +35,7 @@ class Weights:
         self.tap_bytes = self._tap.panels * self._tap.rows * self._tap.row_bytes
 
     def bytes(self, taps: int) -> int:
-        return self._tap._replace(rows=taps * self._tap.rows).bytes
+        return round_up(taps * self.tap_bytes, HEADER_BYTES)
 
     def copies(self, taps: int) -> Copies:
         tap = self._tap
@@ -54,7 +54,7 @@ class Weights:
         return dict(
             kDepthInRows=self.depth_in_rows,
             # A data gradient meets the taps of a run in reverse.
-            kRunDirection=1 if self._result.name == "y" else -1,
+            kRunDirection=1 if self.result.name == "y" else -1,
             kWeightsByTma=self.by_tma,
             kWeightPanelVectors=self._tap.width,
             kWeightPiece=self._across.piece,

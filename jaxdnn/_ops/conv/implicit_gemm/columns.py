@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from jaxdnn._ops.arguments import ceil_div, part_size
 
@@ -13,7 +14,8 @@ _WGMMA_TYPES = dict(
 )
 
 
-class Columns(NamedTuple):
+@dataclass(frozen=True, order=True)
+class Columns:
     """A block has `tiles` of each of `groups` groups, and `warps` warps lie side by side."""
 
     groups: int
@@ -22,15 +24,15 @@ class Columns(NamedTuple):
     parts: int  # The blocks that one group's columns take.
     wgmma: bool = False  # Whether four warps multiply together, and so read the columns once.
 
-    @property
+    @functools.cached_property
     def of_warp(self) -> int:
         return self.groups * self.tiles // self.warps
 
-    @property
+    @functools.cached_property
     def warp_groups(self) -> int:
         return max(self.groups // self.warps, 1)
 
-    @property
+    @functools.cached_property
     def period(self) -> int:
         """The epilogue takes four tiles in a round, and after so many has the same ones again."""
         return self.of_warp // math.gcd(self.of_warp, 4)

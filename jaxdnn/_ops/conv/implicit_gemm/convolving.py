@@ -1,8 +1,10 @@
 """The plans of the forward pass and the data gradient: implicit_gemm/convolving.rtc.cu."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from jaxdnn._core.device import Device
@@ -34,6 +36,7 @@ from jaxdnn._ops.window import in_3d
 MOST_BY_CHANNEL = 4  # The epilogue's values that shared memory has room for.
 _MOST_UNROLLED = 48  # The left fragments of one pass of the innermost loop.
 _MOST_STAGES = 4
+_NO_COPIES = Copies()
 # A block's warps, and each one's tiles of rows.
 _SHAPES = (8, 2), (8, 1), (8, 4), (12, 1), (12, 2), (12, 3), (12, 4), (4, 1), (4, 2), (4, 4)
 
@@ -69,8 +72,8 @@ class Product(NamedTuple):
 
     def with_finishers(self) -> Iterator["Product"]:
         """A slot of their ring is a tile or half of one."""
-        columns, result = self.columns, Source.of(self.problem, self.problem.result)
-        if result.piece < TILE_COLUMNS or not finishers.may_pay(self.epilogue):
+        columns = self.columns
+        if self.weights.result.piece < TILE_COLUMNS or not finishers.may_pay(self.epilogue):
             return
         for warps, slots in itertools.product(finishers.WARPS, (1, 2)):
             tiles, left_over = divmod(self.row_tiles, slots)
@@ -96,8 +99,8 @@ class Plan(NamedTuple):
     @property
     def _result(self) -> Source:
         """What the kernel writes: partial sums, if the slabs are split."""
-        result = Source.of(self.product.problem, self.product.problem.result)
-        return result._replace(itemsize=4) if self.grid.splits > 1 else result
+        result = self.product.weights.result
+        return replace(result, itemsize=4) if self.grid.splits > 1 else result
 
     @property
     def _stores(self) -> Stores:
@@ -172,8 +175,8 @@ class Plan(NamedTuple):
     def schedule(self) -> Schedule:
         problem, patch, weights, columns, row_tiles, _, epilogue, on_fragments, team = self.product
         taps, chunks, slabs = patch.taps_of_phases, sum(self._chunks), self._slabs
-        of_weights = Copies().plus(weights.copies(sum(taps)), slabs)
-        first, each = (of_weights, Copies()) if self.keeps_weights else (Copies(), of_weights)
+        of_weights = _NO_COPIES.plus(weights.copies(sum(taps)), slabs)
+        first, each = (of_weights, _NO_COPIES) if self.keeps_weights else (_NO_COPIES, of_weights)
         at_once = self._taps_at_once
         work = Work(
             each.plus(patch.copies, slabs * len(taps) if slabs > 1 else 1),
@@ -191,14 +194,15 @@ class Plan(NamedTuple):
                 * (self.grid.splits == 1),
             ),
         )
-        schedule = Schedule(
-            self.block, self.grid, columns, row_tiles, self.stages, self._tiles, work, first
+        partial_bytes, launches = 0, int(bool(epilogue.sums) and self.grid.shares > 1)
+        if self.grid.splits > 1:
+            partial_bytes = 4 * self.grid.splits * math.prod(problem.shape(problem.result))
+            launches = 1 + bool(problem.spec.epilogue)  # XLA is left to run the epilogue.
+        return Schedule(
+            *(self.block, self.grid, columns, row_tiles, self.stages, self._tiles, work, first),
+            partial_bytes=partial_bytes,
+            more_launches=launches,
         )
-        if self.grid.splits == 1:
-            return schedule._replace(more_launches=bool(epilogue.sums) and self.grid.shares > 1)
-        partial_bytes = 4 * self.grid.splits * math.prod(problem.shape(problem.result))
-        launches = 1 + bool(problem.spec.epilogue)  # XLA is left to run the epilogue.
-        return schedule._replace(partial_bytes=partial_bytes, more_launches=launches)
 
     def launch(self, fused: Program) -> Launch:
         problem, patch, weights, columns, row_tiles, warps, _, on_fragments, team = self.product
@@ -308,8 +312,14 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
     problem = reach.as_one_line(problem, by_sample)
     of_pass, has_tma = reach.of_pass(problem), device.has_wgmma
 
+    @functools.cache
+    def patch_of(depth: Depth, positions: int, groups: int) -> Patch:
+        reaches = depth.reaches(of_pass)
+        tile = best_tile(reaches, positions, by_sample)
+        return Patch(source, reaches, tile, depth, groups, has_tma, prologue=prologue)
+
     def plans(shape: tuple[int, int], columns: Columns, depth: Depth) -> Iterator[Plan]:
-        (warps, row_tiles), reaches = shape, depth.reaches(of_pass)
+        warps, row_tiles = shape
         if columns.groups > 1 and depth.channels < source.channels:
             return
         if (columns.wgmma and depth.vectors % 2) or 4 * row_tiles * columns.of_warp % result.vector:
@@ -319,8 +329,7 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
         )
         if not pipeline.blocks(device, warps, columns, least):
             return
-        tile = best_tile(reaches, 16 * row_tiles * warps // columns.warps, by_sample)
-        patch = Patch(source, reaches, tile, depth, columns.groups, has_tma, prologue=prologue)
+        patch = patch_of(depth, 16 * row_tiles * warps // columns.warps, columns.groups)
         weights = Weights(patch, columns, result, has_tma)
         # Only TMA rounds the weights to TF32 on their way to `wgmma`.
         if not patch.can_be_loaded or (

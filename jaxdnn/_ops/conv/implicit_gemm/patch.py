@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxdnn._fusion.program import Program
@@ -22,7 +23,8 @@ _LONGEST_STEP = 8  # That TMA takes.
 _HEADER = '#include "cuda/conv/implicit_gemm/patch.cuh"'
 
 
-class Source(NamedTuple):
+@dataclass(frozen=True)
+class Source:
     """The array that a patch is a part of."""
 
     name: str
@@ -32,14 +34,15 @@ class Source(NamedTuple):
 
     @staticmethod
     def of(problem: Problem, name: str) -> "Source":
-        groups = problem.spec.groups
-        return Source(name, groups, problem.shape(name)[-1] // groups, problem.dtype.itemsize)
+        spec = problem.spec
+        channels = spec.inputs if name == "x" else spec.outputs
+        return Source(name, spec.groups, channels // spec.groups, problem.dtype.itemsize)
 
-    @property
+    @functools.cached_property
     def vector(self) -> int:
         return VECTOR_BYTES // self.itemsize
 
-    @property
+    @functools.cached_property
     def piece(self) -> int:
         """The elements of one copy."""
         return math.gcd(self.channels, self.vector)
@@ -167,12 +170,13 @@ class Patch:
     def _boxes(self) -> int:
         return self.rows.panels * self.pixels // math.prod(self.box)
 
-    @property
+    @functools.cached_property
     def can_be_loaded(self) -> bool:
-        fits = self._pieces_of_pixel <= PRODUCERS and sum(self._field_bits) < 32
-        return fits or not self.has_table
+        if not self.has_table:
+            return True
+        return self._pieces_of_pixel <= PRODUCERS and sum(self._field_bits) < 32
 
-    @property
+    @functools.cached_property
     def conflicts(self) -> float:
         return conflicts(self.tile, tuple(axis.length for axis in self.axes))
 

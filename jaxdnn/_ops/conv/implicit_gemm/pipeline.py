@@ -95,14 +95,14 @@ def blocks(
     device: Device, warps: int, columns: Columns, needs: Registers, finishers: int = 0
 ) -> list[Block]:
     """Those of `warps` consumers in which each role has the registers that it needs."""
-    found = []
+    # The assembler wants each instruction to fit in the registers from before the exchange.
+    found, least = [], max(needs.producer, columns.registers(1, batch=0))
     for resident in range(1, _MOST_RESIDENT + 1):
         block = Block(warps, finishers, resident, needs)
-        given = _shared_out(device, block)
-        # The assembler wants each instruction to fit in the registers from before the exchange.
-        fits = block.even_registers >= max(needs.producer, columns.registers(1, batch=0))
-        if fits and all(map(operator.ge, given, needs)):
-            found.append(block._replace(registers=given))
+        if block.even_registers < least:
+            break
+        if all(map(operator.ge, given := _shared_out(device, block), needs)):
+            found.append(Block(warps, finishers, resident, given))
     return found
 
 

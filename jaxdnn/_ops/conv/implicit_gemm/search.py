@@ -11,6 +11,7 @@ from jaxdnn._core.errors import Unsupported
 
 Plan = TypeVar("Plan")
 Picks = tuple[int, ...]  # The place of an option in each choice.
+_HOPELESS = 1.2  # An option that was this much slower than the best is not tried again.
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,17 @@ class Space(Generic[Plan]):
     def search(self, cost: Callable[[Plan], float]) -> Picks:
         """Changes one choice at a time, for as long as that helps."""
         cost_of = functools.cache(lambda picks: self.best_at(cost, picks)[0])
-        options = [range(len(choice)) for choice in self.choices]
+        options = [[*range(len(choice))] for choice in self.choices]
 
         def improved(own: Picks) -> Picks:
             for i, picks in enumerate(options):
-                own = min([own, *((*own[:i], p, *own[i + 1 :]) for p in picks)], key=cost_of)
+                tried = [(*own[:i], pick, *own[i + 1 :]) for pick in picks]
+                own = min([own, *tried], key=cost_of)
+                # An option that does not fit may do so once another choice has changed.
+                hopeless = _HOPELESS * cost_of(own)
+                options[i] = [
+                    other[i] for other in tried if not hopeless < cost_of(other) < math.inf
+                ]
             return own
 
         own = next((p for p in itertools.product(*options) if cost_of(p) < math.inf), None)

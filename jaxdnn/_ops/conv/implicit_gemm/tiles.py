@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -51,15 +51,15 @@ def tiles_along(reaches: Sequence[Reach], tile: Sequence[int]) -> list[int]:
     return [ceil_div(reach.positions, side) for reach, side in zip(reaches, tile)]
 
 
-def _tiles_within(sizes: Sequence[int], room: int) -> Iterator[tuple[int, ...]]:
+@functools.lru_cache(2**12)
+def _tiles_within(sizes: tuple[int, ...], room: int) -> list[tuple[int, ...]]:
     """Each side cuts its axis evenly, and the slowest takes what room is left."""
-    *slower, size = sizes
+    slower, size = sizes[:-1], sizes[-1]
     if math.prod(slower) == 1:
-        yield *slower, part_size(size, room)
-        return
+        return [(*slower, part_size(size, room))]
     longest = [min(size, room), *(2**k for k in range(room.bit_length()))]
-    for side in {part_size(size, most) for most in longest} | {n for n in longest if n <= size}:
-        yield from ((*rest, side) for rest in _tiles_within(slower, room // side))
+    sides = {part_size(size, most) for most in longest} | {n for n in longest if n <= size}
+    return [(*rest, side) for side in sides for rest in _tiles_within(slower, room // side)]
 
 
 @functools.lru_cache(2**12)
@@ -78,7 +78,7 @@ def best_tile(reaches: tuple[Reach, ...], rows: int, in_one_sample: bool) -> tup
         return math.prod(tiles_along(reaches, tile)) * (products + 2 * pixels)
 
     batch, *sizes = (reach.positions for reach in reaches)
-    return min(sorted(_tiles_within([1 if in_one_sample else batch, *sizes], rows)), key=work)
+    return min(sorted(_tiles_within((1 if in_one_sample else batch, *sizes), rows)), key=work)
 
 
 @functools.lru_cache(2**12)

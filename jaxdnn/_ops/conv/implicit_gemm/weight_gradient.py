@@ -45,10 +45,7 @@ class Plan(NamedTuple):
     block: Block
     grid: Grid
     stages: int
-
-    @property
-    def _on_fragments(self) -> Program | None:
-        return pipeline.split_prologue(self.problem)[1]
+    on_fragments: Program | None  # The prologue, if it runs there.
 
     @property
     def _warps_deep(self) -> int:
@@ -81,7 +78,7 @@ class Plan(NamedTuple):
     def schedule(self) -> Schedule:
         copies, depth, shares = self.x.copies.plus(self.dy.copies), self._depth, self.grid.shares
         passes = sum(divmod(depth, self._steps_at_once))
-        fused = Elementwise(pipeline.instructions_on_fragments(self._on_fragments))
+        fused = Elementwise(pipeline.instructions_on_fragments(self.on_fragments))
         work = Work(copies, depth, passes, steps=1, conflicts=self.x.conflicts, elementwise=fused)
         partial_bytes = 4 * shares * math.prod(self.problem.shape("w")) * (shares > 1)
         return Schedule(
@@ -115,7 +112,7 @@ class Plan(NamedTuple):
                 kTaps=len(taps),
                 kTapPlaces=[place for _, place in taps],
                 kChunkTaps=rows.chunk_taps,
-                kPrologueInFragments=bool(self._on_fragments),
+                kPrologueInFragments=bool(self.on_fragments),
                 kSumsDy=problem.sums_y,
                 kSharedBytes=self.shared_bytes,
             ),
@@ -129,7 +126,7 @@ class Plan(NamedTuple):
                 column_tiles=divisor(self.columns.parts),
                 slabs=divisor(x.slabs),
                 chunks=divisor(ceil_div(len(taps), rows.chunk_taps)),
-                prologue=specialised.prologue_parameter(x.prologue or self._on_fragments),
+                prologue=specialised.prologue_parameter(x.prologue or self.on_fragments),
             ),
             blocks=self.grid.blocks,
             threads=[self.block.threads],
@@ -157,18 +154,22 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
     prologue, on_fragments = pipeline.split_prologue(problem)
 
     @functools.cache
-    def patches(columns: Columns, depth: Depth, positions: int) -> tuple[Patch, Patch]:
-        reaches, channels = depth.reaches(of_pass), TILE_COLUMNS * columns.tiles
-        width = Depth(channels, 1, channels // outputs.vector)
+    def of_x(depth: Depth, positions: int, groups: int) -> Patch:
+        reaches = depth.reaches(of_pass)
         tile = best_tile(reaches, positions, by_sample)
-        x = Patch(inputs, reaches, tile, depth, columns.groups, has_tma, prologue=prologue)
-        return x, Patch(outputs, in_place, tile, width, columns.groups, has_tma, is_depth=True)
+        return Patch(inputs, reaches, tile, depth, groups, has_tma, prologue=prologue)
+
+    @functools.cache
+    def of_dy(tile: tuple[int, ...], channels: int, groups: int) -> Patch:
+        width = Depth(channels, 1, channels // outputs.vector)
+        return Patch(outputs, in_place, tile, width, groups, has_tma, is_depth=True)
 
     def plans(columns: Columns, team: tuple[Depth, int], positions: int) -> Iterator[Plan]:
         depth, warps = team
         if columns.groups > 1 and depth.channels < inputs.channels:
             return
-        x, dy = patches(columns, depth, positions)
+        x = of_x(depth, positions, columns.groups)
+        dy = of_dy(x.tile, TILE_COLUMNS * columns.tiles, columns.groups)
         if not (x.can_be_loaded and dy.can_be_loaded):
             return
         (taps,) = x.taps_of_phases
@@ -184,7 +185,7 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
                     (room - HEADER_BYTES - x.table_bytes - dy.table_bytes) // (x.bytes + dy.bytes),
                     _MOST_STAGES,
                 )
-                plan = Plan(problem, x, dy, columns, rows, block, grid, stages)
+                plan = Plan(problem, x, dy, columns, rows, block, grid, stages, on_fragments)
                 if stages >= pipeline.least_stages(prologue) and plan.shared_bytes <= room:
                     yield plan
 
