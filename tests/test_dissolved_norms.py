@@ -248,6 +248,22 @@ def test_a_dense_layer_over_pixels_takes_its_gelu_and_others_are_left():
     assert_close(jax.jit(fast)(x, w, bias), in_float64(layer, x, w, bias), 8e-3)
     with pytest.warns(jaxdnn.AccelerateWarning):
         assert not recognised(fast, x[:7], w, bias) + recognised(fast, x.reshape(8, -1, 8), w, bias)
+    narrowed, wide = jaxdnn.accelerate(layer, dtype=jnp.bfloat16), np.float32(x)
+    with jax.default_matmul_precision("default"):
+        assert recognised(narrowed, wide, w, bias) == {"conv+bias+gelu": 1}
+        assert_close(jax.jit(narrowed)(wide, w, bias), in_float64(layer, wide, w, bias), 2e-2)
+
+
+@cases("dtype, copies", [("bfloat16", 2), ("float32", 0)])
+def test_a_growing_concatenation_is_copied_only_for_a_kernel(dtype, copies):
+    def block(x, w):
+        for _ in range(3):
+            x = jnp.concatenate([x, jaxdnn.conv(nn.relu(2 * x), w[:, :, : x.shape[-1]])], -1)
+        return x
+
+    args = normal(2, 5, 5, 8, dtype=dtype), normal(1, 1, 24, 8, dtype=dtype)
+    eqns = equations(jax.make_jaxpr(jaxdnn.accelerate(block))(*args))
+    assert [eqn.primitive.name for eqn in eqns].count("optimization_barrier") == copies
 
 
 def test_a_norm_whose_input_stays_on_the_chip_stays_a_kernel(monkeypatch):

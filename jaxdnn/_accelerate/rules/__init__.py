@@ -11,7 +11,7 @@ from jaxdnn._accelerate.rules.conv_norm import conv_norm
 from jaxdnn._accelerate.rules.convolution import convolution
 from jaxdnn._accelerate.rules.deferred_gate import gate_gradient
 from jaxdnn._accelerate.rules.deferred_gradient import activation_gradient, bias_gradient
-from jaxdnn._accelerate.rules.dense import dense
+from jaxdnn._accelerate.rules.dense import dense, is_large_half_product
 from jaxdnn._accelerate.rules.emitted_moments import emitted_moments
 from jaxdnn._accelerate.rules.epilogue import epilogue
 from jaxdnn._accelerate.rules.growing_concatenation import growing_concatenation
@@ -33,6 +33,8 @@ _RECOGNISE = Pass(
     [dense, upsampled_convolution, convolution, pool, resize, hard_sigmoid, norm, layer_norm],
     why_left,
 )
+# A `dtype` takes effect after the first pass, so only then are its products in half precision.
+_NARROWED = Pass([dense], works_on=is_large_half_product)
 FUSE = Pass([epilogue])
 _JOIN = Pass(
     [
@@ -42,4 +44,4 @@ _JOIN = Pass(
 )
 _EMIT = Pass([emitted_moments], works_on=lambda eqn: eqn.primitive.name == "jaxdnn_moments")
 _DEFER = Pass([bias_gradient, activation_gradient, gate_gradient])
-PASSES = _RECOGNISE, LAYOUT, FUSE, _JOIN, _EMIT, _DEFER
+PASSES = _RECOGNISE, _NARROWED, LAYOUT, FUSE, _JOIN, _EMIT, _DEFER

@@ -19,12 +19,20 @@ from jaxdnn._ops.conv.spec import VECTOR
 _FEWEST_ELEMENTS = 2**22
 
 
+def is_large_half_product(eqn: Any) -> bool:
+    if eqn.primitive.name != "dot_general":
+        return False
+    aval = eqn.outvars[0].aval
+    is_large = isinstance(aval.size, int) and aval.size >= _FEWEST_ELEMENTS
+    return is_large and aval.dtype.itemsize == 2 and aval.ndim in (4, 5)
+
+
 def dense(root: Node, graph: Graph) -> Match:
-    require(root.op == "dot_general" and root.dtype.itemsize == 2)
+    require(root.op == "dot_general" and is_large_half_product(root.eqn))
     (x, w), spatial = root.args, len(root.shape) - 2
-    require(spatial in (2, 3) and len(w.shape) == 2 and x.dtype == w.dtype == root.dtype)
+    require(len(w.shape) == 2 and x.dtype == w.dtype == root.dtype)
     require(root.params["dimension_numbers"] == (((spatial + 1,), (0,)), ((), ())))
-    require(not any(size % VECTOR for size in w.shape) and root.size >= _FEWEST_ELEMENTS)
+    require(not any(size % VECTOR for size in w.shape))
     require(not any(w.aval.sharding.spec))
     precision = root.params["precision"] or jax.lax.Precision.DEFAULT
 

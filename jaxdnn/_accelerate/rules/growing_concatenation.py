@@ -15,6 +15,9 @@ def growing_concatenation(root: Node, graph: Graph) -> Match:
     require(root.op == "concatenate" and graph.kernel_sizes)
     readers = graph.readers[root]
     require({"concatenate"} < {reader.op for reader in readers if reader})
+    # No kernel takes a prologue in float32, so XLA would merge the gathering into that function.
+    is_kernels = any(reader and reader.op.startswith("jaxdnn_") for reader in readers)
+    require(is_kernels or root.dtype.itemsize == 2)
 
     def run(*parts: Any) -> Any:
         return lax.optimization_barrier(lax.concatenate(parts, root.params["dimension"]))
