@@ -74,8 +74,11 @@ def evaluate(
 def types_of(step: Step, like: Any, spatial: int = 0) -> dict[str, jax.ShapeDtypeStruct]:
     """Those of a step's results, where `like` has that of an emitted tensor."""
     shape, dtype = like.shape, like.dtype
-    mask, wide = bit_mask.shape(shape, dtype), np.float64 if dtype == np.float64 else np.float32
-    types = {name: (mask, np.uint8) if e.is_boolean else (shape, dtype) for name, e in step.emits}
+    wide = np.float64 if dtype == np.float64 else np.float32
+    types = {
+        name: (bit_mask.shape(shape, dtype), np.uint8) if e.is_boolean else (shape, dtype)
+        for name, e in step.emits
+    }
     for sums, batch in (step.sums, ()), (step.sample_sums, shape[: -1 - spatial]):
         types |= {name: ((*batch, shape[-1]), wide) for name, _ in sums}
     return {name: jax.ShapeDtypeStruct(*pair) for name, pair in types.items()}
