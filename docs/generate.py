@@ -101,7 +101,7 @@ def speed_chart() -> Any:
     table = (DOCS / "speed.md").read_text().split("\n\n|", 1)[1].partition("\n\n")[0]
     rows = re.findall(r"^\| (.*?) \| ([\d.]+) \| ([\d.]+) \|", table, re.MULTILINE)
     speedups = {name: {"plain JAX": float(plain) / float(ours)} for name, plain, ours in rows}
-    return charts.of_speedups(speedups, "Whole networks on an H200")
+    return charts.of_speedups(speedups, "Whole networks on an H100")
 
 
 if __name__ == "__main__":
