@@ -266,10 +266,14 @@ def test_past_2_to_the_31_elements(channels):
         np.testing.assert_array_equal(np.float64(a), np.float64(b.numpy().astype(a.dtype)))
 
 
-def large_problem(case, result):
-    x, w = (jax.ShapeDtypeStruct(s, case.dtype) for s in ((256, *case.shape[1:]), case.weights))
+def spec_of(case):
+    x, w = (jax.ShapeDtypeStruct(shape, case.dtype) for shape in (case.shape, case.weights))
     (call,) = (e.params["call"] for e in jax.make_jaxpr(case.conv)(x, w).eqns if "call" in e.params)
-    return Problem(result, call.spec, x.shape[0], x.dtype)
+    return call.spec
+
+
+def large_problem(case, result):
+    return Problem(result, spec_of(case), 256, jnp.dtype(case.dtype))
 
 
 def test_a_search_is_made_once_for_each_problem(tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ from jaxdnn._ops.conv import kernel
 from jaxdnn._ops.conv.candidates import implicit_gemm
 from jaxdnn._ops.conv.ops import CONV
 from support import both_ways, cases, only_candidates
-from test_implicit_gemm import KINDS, Case, assert_exact, integers, random_case, running
+from test_implicit_gemm import KINDS, Case, assert_exact, integers, random_case, running, spec_of
 from test_nvrtc import CARDS, assert_all_compile, collected
 
 pytestmark = [
@@ -37,12 +37,6 @@ FUSED = {
 @pytest.fixture
 def wherever_it_can(monkeypatch):
     monkeypatch.setattr(kernel, "_pass_in_xla", lambda *_: 1e9)
-
-
-def spec_of(case):
-    x, w = (jax.ShapeDtypeStruct(shape, case.dtype) for shape in (case.shape, case.weights))
-    (call,) = (e.params["call"] for e in jax.make_jaxpr(case.conv)(x, w).eqns if "call" in e.params)
-    return call.spec
 
 
 def layer(case, by_sample):

@@ -42,13 +42,13 @@ def _is_bare(call: Call, operands: Arrays) -> bool:
     return call.spec == call.spec.bare and len(dtypes) == 1
 
 
-def _bias_of(chain: Chain) -> str | None:
-    """The name of the bias that a chain starts with, if nothing else reads that."""
+def _bias_of(chain: Chain) -> str:
+    """The bias that a chain starts with and reads only there. Without one, the name is empty."""
     first = chain[:1].whole
     if first.kind == "bias" and first.value.args[1].op == "channel":
         (name,) = first.reads()
-        return None if name in chain[1:].operands else name
-    return None
+        return "" if name in chain[1:].operands else name
+    return ""
 
 
 class FusedRules(Multilinear):
@@ -72,7 +72,7 @@ class FusedRules(Multilinear):
         )
         bias, beside_w = _bias_of(spec.epilogue), {}
         if name == "y" and {"w", bias} <= moving.keys() and not ending.backward.reads("tensor"):
-            beside_w = {str(bias): moving[str(bias)]}
+            beside_w = {bias: moving[bias]}
             ending = replace(ending, moving=tuple(n for n in ending.moving if n != bias))
         outs, saved = self._forward(name, call, args, ending)
         args, moving = (Arrays(a, w=a.w.astype(dtype)) if "w" in a else a for a in (args, moving))

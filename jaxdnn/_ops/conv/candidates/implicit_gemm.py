@@ -5,7 +5,6 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 from jax import Array
 
 from jaxdnn._core.call import Arrays
@@ -15,6 +14,7 @@ from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._nvrtc.parameters import WORKSPACE
 from jaxdnn._ops import window
+from jaxdnn._ops.arguments import like
 from jaxdnn._ops.conv import specialised
 from jaxdnn._ops.conv.implicit_gemm import (
     convolving,
@@ -139,15 +139,10 @@ def _factors(problem: Problem, a: Arrays) -> dict[str, Array]:
 def _weight_gradient(
     site: Site, problem: Problem, plan: weight_gradient.Plan, a: Arrays
 ) -> Mapping[str, Array]:
-    target, shares, results = (
-        _TARGETS["w"],
-        plan.grid.shares,
-        dict(w=specialised.result_of(problem)),
-    )
+    target, shares = _TARGETS["w"], plan.grid.shares
+    results = dict(w=specialised.result_of(problem))
     if problem.sums_y:
-        results[Y_SUM] = jax.ShapeDtypeStruct(
-            (plan.partial_y_sums, problem.spec.outputs), "float32"
-        )
+        results[Y_SUM] = like((plan.partial_y_sums, problem.spec.outputs), "float32")
     if shares == 1:
         out = target(site, [plan.launch()], a, results)
     else:
@@ -158,20 +153,20 @@ def _weight_gradient(
 def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     _check_sizes(problem)
     plan, result = _planned(site, problem)[1], problem.result
-    target, like = _TARGETS[result], specialised.result_of(problem)
     if isinstance(plan, weight_gradient.Plan):
         return _weight_gradient(site, problem, plan, a)
+    target, out = _TARGETS[result], specialised.result_of(problem)
     if plan.grid.splits == 1:
         fused = specialised.program(problem.spec.epilogue, result)
         launch, factors = plan.launch(fused), _factors(problem, a)
         return specialised.run_with_epilogue(
-            site, target, launch, fused, factors, a, like, plan.grid.shares, plan.grid.samples
+            site, target, launch, fused, factors, a, out, plan.grid.shares, plan.grid.samples
         )
 
     def in_splits(bare: Problem, a: Arrays) -> Mapping[str, Array]:
         launch, splits = plan.launch(specialised.program(Chain(), WORKSPACE)), plan.grid.splits
         return specialised.run_split_k(
-            site, target, launch, splits, _factors(bare, a), {result: like}
+            site, target, launch, splits, _factors(bare, a), {result: out}
         )
 
     refusal = "it has so few tiles that blocks share out their sums"
