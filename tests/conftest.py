@@ -15,7 +15,7 @@ os.environ["JAXDNN_CACHE_DIR"] = _cache.name
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("accelerated", "reference", "support")
+pytest.register_assert_rewrite("accelerated", "blocks", "reference", "support")
 
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -84,10 +84,13 @@ class _Program:
         if self.dtype:
             traced = jax.make_jaxpr(partial(narrowed, traced, self.dtype))()
         self.advice = advice_on(self.jaxpr, traced, self.dtype)
-        for each in others[:-1]:
+        while others:
+            each, *others = others
+            if not any(later.has_work(traced) for later in others):
+                break
             if each.has_work(traced):
                 traced = jax.make_jaxpr(partial(each, traced))()
-        return others[-1](traced)
+        return each(traced)
 
 
 def _run(

@@ -6,6 +6,8 @@ from typing import Any
 
 from jaxdnn._core.settings import Settings
 
+Widths = tuple[int, ...]
+
 
 class Arrays(dict[str, Any]):
     """Arrays by name. An optional one that is absent reads as `None`."""
@@ -28,6 +30,10 @@ class Call:
     batch_ndim: int
     instances: tuple[Hashable, ...] = ()  # For each vmap outside the batch: its pooled name.
     notes: tuple[tuple[str, str], ...] = ()  # For `explain`: an op's name, and a remark on it.
+    sections: tuple[tuple[str, Widths], ...] = ()  # Of the arrays that have some: sections.py.
+
+    def widths(self, name: str) -> Widths:
+        return dict(self.sections).get(name, ())
 
     def __str__(self) -> str:
         return f"{self.spec} {' '.join(self.operands)} -> {' '.join(self.results)}"

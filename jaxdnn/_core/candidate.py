@@ -26,6 +26,7 @@ class Candidate:
     run: Native | None
     estimate: Estimate = lambda site, spec, types: 0.0
     name: str = ""
+    takes_sections: bool = False  # Otherwise XLA concatenates them before it, and splits after it.
 
     def __str__(self) -> str:
         return self.name or self.implementation

@@ -7,13 +7,14 @@ from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 from jax import Array
 from jax.interpreters import mlir, partial_eval
 
-from jaxdnn._core import automatic, explicit, partition, spatial
+from jaxdnn._core import automatic, explicit, partition, sections, spatial
 from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.candidate import Candidate, rank
 from jaxdnn._core.errors import Unsupported
@@ -56,6 +57,7 @@ class _Lowering:
     def __init__(self, op: Op, platform: str | None, ctx: Any, args: Any, call: Call) -> None:
         self.op, self.platform, self.ctx, self.args, self.call = op, platform, ctx, args, call
         self.operands = dict(zip(call.operands, ctx.avals_in))
+        self.by_array = sections.by_array(call)
         self.preferred = call.implementation or call.settings.implementation
         self.asked_for = "named in the call" if call.implementation else "preferred by the settings"
         # JAX's profiler shows the scope. While recording, it also tells different calls apart.
@@ -71,6 +73,8 @@ class _Lowering:
         if bar := self._bar_to_kernels():
             return self._define([bar])
         if explicit.beyond_the_batch(self.op, self.call, self.operands):
+            if self.call.sections:
+                return self._emit_parts(self._on_whole_arrays(), "XLA concatenates its sections")
             try:
                 parts = spatial.on_shards(self.op, self.call, self.ctx.avals_in, self.ctx.avals_out)
             except Unsupported as error:
@@ -108,6 +112,10 @@ class _Lowering:
             raise Unsupported(f"{self.op.name}: implementation={named!r} cannot run: {cause}")
         return self._define([f"not {other}: {why}" for other, why in refusals] or missing)
 
+    def _on_whole_arrays(self) -> partition.Function:
+        whole = partial(self.op.primitive.bind, call=sections.on_whole_arrays(self.call))
+        return sections.joining(self.call, whole)
+
     def _bar_to_kernels(self) -> str:
         ctx, call = self.ctx, self.call
         if any(isinstance(a.size, int) and a.size == 0 for a in (*ctx.avals_in, *ctx.avals_out)):
@@ -120,7 +128,7 @@ class _Lowering:
         """Its shards are known only once the native is traced."""
         instances = math.prod(self.ctx.avals_in[0].shape[: len(self.call.instances)])
         asked = candidate.implementation == self.preferred
-        return Site(self.call, candidate.platform, partition.Shards((), 1), asked, instances)
+        return Site(self.by_array, candidate.platform, partition.Shards((), 1), asked, instances)
 
     def _ranked(self) -> tuple[list[tuple[Candidate, float]], list[tuple[Candidate, str]]]:
         op, call = self.op, self.call
@@ -138,6 +146,7 @@ class _Lowering:
                 types[name] = jax.ShapeDtypeStruct(shape, aval.dtype)
         except Unsupported as error:
             return [], [(candidate, str(error)) for candidate in offered[:1]]
+        types = sections.grouped(types.items()) if call.sections else types
         return rank(offered, self._site, call.spec, types)
 
     def _on_shards(self, candidate: Candidate, notes: list[str]) -> partition.Function:
@@ -147,7 +156,12 @@ class _Lowering:
         def shard(shards: partition.Shards, *args: Array) -> list[Array]:
             assert candidate.run
             site = replace(self._site(candidate), shards=shards, notes=notes)
-            results = candidate.run(site, call.spec, Arrays(zip(call.operands, args)))
+            arrays = Arrays(zip(call.operands, args))
+            if call.sections:
+                arrays = sections.grouped(arrays.items())
+                arrays = arrays if candidate.takes_sections else sections.joined(arrays)
+            results = candidate.run(site, call.spec, arrays)
+            results = sections.as_results(call, results) if call.sections else results
             return [results[name] for name in call.results]
 
         one_instance = partition.over_shards(

@@ -14,6 +14,7 @@ from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.candidate import Candidate
 from jaxdnn._core.op import Definition, Natives, Op, typed_like
 from jaxdnn._core.partition import sharded_like
+from jaxdnn._core.sections import widths_of
 from jaxdnn._core.spatial import SpatialRule
 
 
@@ -151,6 +152,7 @@ class Backward:
             options |= dict(composite=False, labels=labels)
             self._of_others = _DeferredTangent(f"{op.name}_others_jvp", others, {}, **options)
         op.jvp = self._jvp
+        op.rules_take_sections = self._tangent.rules_take_sections = lambda call: True
 
     def saved(self, spec: Any, operands: Arrays) -> list[str]:
         """In `saves`, a name that ends in "?" is an optional operand."""
@@ -175,6 +177,7 @@ class Backward:
             spec=_Linearised(call.spec, call.implementation, len(saved), types),
             implementation="xla",
             results=tuple(name for name, _, _ in types),
+            sections=tuple((f"d{n}", widths) for n, v in outs.items() if (widths := widths_of(v))),
         )
         return Arrays(zip(outs, douts.values()))
 
@@ -249,7 +252,7 @@ class Multilinear:
 
 def cotangents(given: Arrays, values: Mapping[str, Any]) -> list[Any]:
     """What a transposition rule returns: a value for each operand that is not known."""
+    typed = lambda value, aval: value if widths_of(value) else sharded_like(value, aval)
     return [
-        sharded_like(values[name], a.aval) if ad.is_undefined_primal(a) else None
-        for name, a in given.items()
+        typed(values[n], a.aval) if ad.is_undefined_primal(a) else None for n, a in given.items()
     ]

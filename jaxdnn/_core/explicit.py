@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxdnn._core.call import Call
+from jaxdnn._core.sections import array_of
 
 if TYPE_CHECKING:
     from jaxdnn._core.op import Op
@@ -50,7 +51,7 @@ def leading_axes(op: Op, call: Call, operands: Mapping[str, Any]) -> list[MeshAx
 def labelled(op: Op, call: Call, name: str, aval: Any) -> list[tuple[Hashable, int, MeshAxes]]:
     """The label, size and sharding of each axis after the batch."""
     first = op.leading_ndim(call, name)
-    labels = op.labels(call.spec, name, aval.ndim - first)
+    labels = op.labels(call.spec, array_of(name), aval.ndim - first)
     return list(zip(labels, aval.shape[first:], mesh_axes(aval)[first:]))
 
 

@@ -1,5 +1,6 @@
 """The primitive factory: a plain JAX definition plus native code, under every transform."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -11,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxdnn._core import choice, explicit, partition, settings
+from jaxdnn._core import choice, explicit, partition, sections, settings
 from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.candidate import Candidate, Native
 from jaxdnn._core.partition import Function
@@ -93,6 +94,7 @@ class Op:
         self.kept_results: set[str] = set()  # They stay even if only others are used.
         self.jvp: JvpRule = self.jvp_of_definition
         self.transpose: TransposeRule = self.transpose_of_jvp
+        self.rules_take_sections: Callable[[Call], bool] = lambda call: False
         self.primitive = p = Primitive(f"jaxdnn_{name}")
         OPS[p] = self
         p.multiple_results = True
@@ -103,7 +105,7 @@ class Op:
         batching.fancy_primitive_batchers[p] = self._vmap
         partial_eval.dce_rules[p] = self._drop_unused
         ad.primitive_jvps[p] = self._jvp
-        ad.primitive_transposes[p] = lambda cts, *args, call: self.transpose(cts, *args, call=call)
+        ad.primitive_transposes[p] = self._transpose
 
     def __call__(
         self,
@@ -132,6 +134,10 @@ class Op:
     def bind(self, call: Call, operands: Mapping[str, Array], **changes: Any) -> Arrays:
         """Applies the primitive with the batch, instances and settings of another call."""
         call = replace(call, operands=tuple(operands), **changes)
+        if call.sections or sections.Sections in map(type, operands.values()):
+            call = sections.by_section(call, operands)
+            outs = self.primitive.bind(*sections.flat(operands).values(), call=call)
+            return sections.grouped(zip(call.results, outs))
         return Arrays(zip(call.results, self.primitive.bind(*operands.values(), call=call)))
 
     def define(self, call: Call, arrays: Arrays) -> Mapping[str, Any]:
@@ -139,6 +145,8 @@ class Op:
 
     def defined(self, call: Call, instead: Definition | None = None) -> Function:
         """The definition, as a function of the primitive's own operands."""
+        if call.sections:
+            return sections.joining(call, self.defined(sections.on_whole_arrays(call), instead))
 
         def one_instance(*args: Array) -> list[Array]:
             arrays = Arrays(zip(call.operands, args))
@@ -148,6 +156,7 @@ class Op:
         return partition.vmapped(one_instance, call.instances)
 
     def is_batched(self, call: Call, name: str) -> bool:
+        name = sections.array_of(name) if call.sections else name
         return name in self.batched or name in getattr(call.spec, "batched", ())
 
     def leading_ndim(self, call: Call, name: str) -> int:
@@ -169,6 +178,10 @@ class Op:
         ]
 
     def _types(self, *avals: Any, call: Call) -> list[Any]:
+        if call.sections:
+            operands = sections.whole_avals(call.operands, avals)
+            results = self._types(*operands, call=sections.on_whole_arrays(call))
+            return sections.cut_avals(call, results)
         mesh = partition.mesh_of(avals)
         if not mesh.explicit_axes:
             return self.result_types(call, avals)
@@ -184,7 +197,9 @@ class Op:
         if not any(used):
             return [False] * len(eqn.invars), None
         call = eqn.params["call"]
-        used = [u or r in self.kept_results for r, u in zip(call.results, used)]
+        arrays = [*map(sections.array_of, call.results)] if call.sections else call.results
+        kept = {*self.kept_results, *itertools.compress(arrays, used)}
+        used = [name in kept for name in arrays]
         call = replace(call, results=tuple(r for r, u in zip(call.results, used) if u))
         outvars = [v for v, u in zip(eqn.outvars, used) if u]
         return [True] * len(eqn.invars), eqn.replace(params={"call": call}, outvars=outvars)
@@ -192,7 +207,7 @@ class Op:
     def _vmap(self, axis: Any, args: Any, dims: Any, *, call: Call) -> tuple[Any, list[Any]]:
         """Joins the batch where that is the same computation, or else adds an instance axis."""
         pooled = axis.name in getattr(call.spec, "axis_name", ())
-        mapped = [name for name, d in zip(call.operands, dims) if d is not None]
+        mapped = [sections.array_of(n) for n, d in zip(call.operands, dims) if d is not None]
         front = partial(batching.bdim_at_front, size=axis.size, mesh_axis=axis.explicit_mesh_axis)
         if not pooled and not mapped:
             at = None
@@ -207,7 +222,7 @@ class Op:
             args = [front(a, d) for a, d in zip(args, dims)]
         outs = self.primitive.bind(*args, call=call)
         sources = self._sources | getattr(call.spec, "sources", {})
-        shared = lambda name: sources.get(name, {*mapped}).isdisjoint(mapped)
+        shared = lambda name: sources.get(sections.array_of(name), {*mapped}).isdisjoint(mapped)
         if at is None or pooled or not axis.size:
             return outs, [at] * len(outs)
         return (
@@ -219,16 +234,46 @@ class Op:
         )
 
     def _jvp(self, args: Any, tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-        moving = Arrays(
-            (name, t) for name, t in zip(call.operands, tangents) if not isinstance(t, ad.Zero)
+        own, (args, tangents) = self._for_rules(
+            call, (call.operands, args), (call.operands, tangents)
         )
-        outs, douts = self.jvp(call, Arrays(zip(call.operands, args)), moving)
+        moving = Arrays(
+            (n, t) for n, t in zip(own.operands, tangents) if not isinstance(t, ad.Zero)
+        )
+        outs, douts = self.jvp(own, Arrays(zip(own.operands, args)), moving)
+        if call.sections:
+            outs, douts = sections.as_results(call, outs), sections.as_results(call, douts)
 
         def tangent(name: str) -> Any:
             aval = jax.typeof(outs[name]).to_tangent_aval()
             return partition.sharded_like(douts[name], aval) if name in douts else ad.Zero(aval)
 
         return [outs[name] for name in call.results], list(map(tangent, call.results))
+
+    def _transpose(self, cts: Sequence[Any], *args: Any, call: Call) -> Sequence[Any]:
+        if not call.sections:
+            return self.transpose(cts, *args, call=call)
+        own, (seeds, operands) = self._for_rules(call, (call.results, cts), (call.operands, args))
+        found = zip(own.operands, self.transpose(seeds, *operands, call=own))
+        listed = sections.flat(
+            {n: sections.cut(v, call.widths(n)) for n, v in found if v is not None}
+        )
+        return [
+            partition.sharded_like(listed[n], a.aval)
+            if ad.is_undefined_primal(a) and n in listed
+            else None
+            for n, a in zip(call.operands, args)
+        ]
+
+    def _for_rules(self, call: Call, *lists: tuple[Sequence[str], Any]) -> tuple[Call, list[Any]]:
+        """The call and some named values, with one value for the sections of each array."""
+        if not call.sections:
+            return call, [values for _, values in lists]
+        groups = (sections.grouped(zip(*pair)).values() for pair in lists)
+        values = [[*map(sections.linear_value, group)] for group in groups]
+        if self.rules_take_sections(call):
+            return sections.by_array(call), values
+        return sections.on_whole_arrays(call), [[*map(sections.whole, each)] for each in values]
 
     def jvp_of_definition(self, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         outs = self.bind(call, args)
@@ -244,8 +289,9 @@ class Op:
 
     def transpose_of_jvp(self, cts: Sequence[Any], *args: Any, call: Call) -> list[Any]:
         """A call that is linear is its own JVP, which can be transposed. Any other raises."""
+        call, args = replace(call, sections=()), (*map(sections.whole, args),)
         unknown = {i: a.aval for i, a in enumerate(args) if ad.is_undefined_primal(a)}
-        cts = [ad.instantiate_zeros(ct) for ct in cts]
+        cts = [ad.instantiate_zeros(sections.whole(ct)) for ct in cts]
 
         def of_unknown(f: Function, values: dict[int, Array]) -> list[Array]:
             return list(f(*(values.get(i, a) for i, a in enumerate(args))))

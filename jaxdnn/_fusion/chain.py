@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jaxdnn._fusion import expression
-from jaxdnn._fusion.expression import Expression, Z, substitute
+from jaxdnn._fusion.expression import Expression, Z, is_wide, substitute
 from jaxdnn._fusion.operations import ACTIVATIONS
 
 Outputs = tuple[tuple[str, Expression], ...]
@@ -52,7 +52,7 @@ class Step:
     @property
     def copies(self) -> list[str]:
         """The emitted tensors that are just its input, and so need no kernel to write them."""
-        return [name for name, e in self.emits if e is Z]
+        return [name for name, e in self.emits if e is Z and not is_wide(name)]
 
     @property
     def roots(self) -> list[Expression]:
@@ -60,6 +60,11 @@ class Step:
 
     def reads(self, *kinds: str) -> list[str]:
         return expression.names(self.roots, *kinds or ("tensor", "channel", "sample", "bit"))
+
+    @property
+    def full_arrays(self) -> int:
+        """Those that it reads and emits. A wide one counts twice."""
+        return sum(1 + is_wide(name) for name in (*self.reads("tensor"), *dict(self.emits)))
 
     def contains(self, part: Expression) -> bool:
         return part in expression.in_order(self.roots)
@@ -85,7 +90,7 @@ class Step:
         """One of "scale", "bias", "residual", "activation", "copy", "result" and "function"."""
         value = self.value
         if value is Z:
-            copies = all(e is Z for _, e in self.emits) and not self.all_sums
+            copies = len(self.copies) == len(self.results)
             return "copy" if copies else "result"
         if self.results or not value.args or value.args[0] is not Z:
             return "function"
@@ -93,7 +98,8 @@ class Step:
             return "activation"
         if value.op in ("mul", "add") and value.args[1].is_by_channel:
             return "scale" if value.op == "mul" else "bias"
-        return "residual" if value.op == "add" and value.args[1].op == "tensor" else "function"
+        adds_tensor = value.op == "add" and value.args[1].op == "tensor"
+        return "residual" if adds_tensor and not is_wide(value.args[1].label) else "function"
 
     def __str__(self) -> str:
         if self.all_sums:

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxdnn._fusion import bit_mask
 from jaxdnn._fusion.chain import Chain, Step, unused
-from jaxdnn._fusion.expression import Expression, Z, apply, channel, in_order
+from jaxdnn._fusion.expression import Expression, Z, apply, channel, in_order, is_wide
 from jaxdnn._fusion.operations import OPERATIONS
 
 
@@ -60,12 +60,12 @@ def evaluate(
     def full(e: Expression) -> Array:
         return jnp.zeros_like(z, wide) + values[e] if e.is_by_sample else values[e]
 
-    def emitted(e: Expression) -> Array:
+    def emitted(name: str, e: Expression) -> Array:
         if e.is_boolean:
             return bit_mask.pack(values[e], dtype)
-        return (z if e is Z else full(e)).astype(dtype)
+        return (z if e is Z else full(e)).astype(wide if is_wide(name) else dtype)
 
-    results = {name: emitted(e) for name, e in step.emits}
+    results = {name: emitted(name, e) for name, e in step.emits}
     results |= {name: full(e).sum(others) for name, e in step.sums}
     results |= {name: full(e).sum(range(-1 - spatial, -1)) for name, e in step.sample_sums}
     return full(step.value), results
@@ -76,7 +76,9 @@ def types_of(step: Step, like: Any, spatial: int = 0) -> dict[str, jax.ShapeDtyp
     shape, dtype = like.shape, like.dtype
     wide = np.float64 if dtype == np.float64 else np.float32
     types = {
-        name: (bit_mask.shape(shape, dtype), np.uint8) if e.is_boolean else (shape, dtype)
+        name: (bit_mask.shape(shape, dtype), np.uint8)
+        if e.is_boolean
+        else (shape, wide if is_wide(name) else dtype)
         for name, e in step.emits
     }
     for sums, batch in (step.sums, ()), (step.sample_sums, shape[: -1 - spatial]):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 _BOOLEAN = ("bit", "gt", "ge", "eq", "ne", "and")
+WIDE = "@wide"
 _VARY_BY_ELEMENT = ("z", "tensor", "bit")
 
 
@@ -84,6 +85,14 @@ def constant(value: float) -> Expression:
 def tensor(name: str) -> Expression:
     """An array with the shape and the type of the value that it meets."""
     return _interned("tensor", label=name)
+
+
+def is_wide(name: str) -> bool:
+    """Whether a tensor has the type of sums instead, as a float32 residual stream has.
+
+    Its name says so, and that carries over to its gradient's.
+    """
+    return WIDE in name
 
 
 def channel(name: str) -> Expression:

@@ -6,9 +6,12 @@ import struct
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import jax
+
+from jaxdnn._core.call import Widths
 from jaxdnn._fusion import expression
 from jaxdnn._fusion.chain import Step
-from jaxdnn._fusion.expression import Expression, Z, apply, in_order, invariant_parts
+from jaxdnn._fusion.expression import Expression, Z, apply, in_order, invariant_parts, is_wide
 from jaxdnn._fusion.operations import OPERATIONS
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.parameters import Value, pointer, pointers
@@ -69,12 +72,14 @@ class Program:
     def __init__(self, step: Step, supplied: str = "") -> None:
         self._step = step = step.map(_without_divisions)
         self._supplied = supplied
-        self.tensors = [name for name in step.reads("tensor") if name != supplied]
+        self.tensors = [n for n in step.reads("tensor") if n != supplied and not is_wide(n)]
+        self.wide_tensors = [*filter(is_wide, step.reads("tensor"))]
         self.by_channel, self.by_sample = step.reads("channel"), step.reads("sample")
         self.reads_mask = bool(step.reads("bit"))
         self.prepared = invariant_parts(step.roots)
         self._owners: dict[str, str] = {}
-        emitted = self._distinct(step.emits)
+        self.wide_results = [*self._distinct(pair for pair in step.emits if is_wide(pair[0]))]
+        emitted = self._distinct(pair for pair in step.emits if not is_wide(pair[0]))
         self.results = [name for name, e in emitted.items() if not e.is_boolean]
         self.writes_mask = len(self.results) < len(emitted)
         self.sample_sums = list(self._distinct(step.sample_sums))
@@ -88,8 +93,12 @@ class Program:
 
     @property
     def streams(self) -> int:
-        """How many full arrays it reads."""
-        return len(self.tensors) + self.reads_mask
+        """How many full arrays it reads. A wide one counts twice."""
+        return len(self.tensors) + 2 * len(self.wide_tensors) + self.reads_mask
+
+    @property
+    def wide(self) -> list[str]:
+        return self.wide_tensors + self.wide_results
 
     @functools.cached_property
     def instructions(self) -> int:
@@ -100,7 +109,12 @@ class Program:
 
     def operands(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
         names = [*self.tensors, *self.by_channel, *self.by_sample, *["mask"] * self.reads_mask]
-        return {name: arrays[name] for name in names}
+        return {name: arrays[name] for name in names + self.wide_tensors}
+
+    def written(self, like: Any) -> dict[str, Any]:
+        """The types of its tensors among the results, where `like` has that of a narrow one."""
+        wide = jax.ShapeDtypeStruct(like.shape, "float32")
+        return dict.fromkeys(self.results, like) | dict.fromkeys(self.wide_results, wide)
 
     def collect(self, out: Mapping[str, Any]) -> dict[str, Any]:
         """A kernel's results, with those that share a buffer under each of their names."""
@@ -110,16 +124,25 @@ class Program:
         """From a kernel's sums of `(samples, channels)`, with one sample unless `is_by_sample`."""
         return {n: v if n in self.sample_sums else over_shards(v.sum(0)) for n, v in sums.items()}
 
-    def parameter(self, name: str, element: str = "T") -> Value:
-        """The kernel's `Fused`, whose type gets this name, for tensors of the type `element`."""
+    def parameter(self, name: str, element: str = "T", section: str = "") -> Value:
+        """The kernel's `Fused`, whose type gets this name, for tensors of the type `element`.
+
+        The names of the tensors' buffers end in `section`.
+        """
         fields = dict(
-            tensors=pointers(element, self.tensors),
+            tensors=pointers(element, [tensor + section for tensor in self.tensors]),
             by_channel=pointers("A", self.by_channel + self.by_sample),
-            results=pointers(element, self.results),
+            results=pointers(element, [result + section for result in self.results]),
+            wide=pointers("A", self.wide),
             mask=pointer("uint8_t", "mask" if self.reads_mask or self.writes_mask else None),
         )
         declaration = f"{self.code(name)}\nusing {name} = Fused<{element}, {name}Code>;"
         return parameters.declared(name, declaration, fields)
+
+    def in_sections(self, widths: Widths, channels: int, element: str = "T") -> Value:
+        """An `Epilogue` for each section of its tensors."""
+        each = lambda section, _: self.parameter("Epilogue", element, section)
+        return parameters.in_sections(widths, channels, each)
 
     def code(self, name: str) -> str:
         step, results = self._step, self._step.results
@@ -129,6 +152,8 @@ class Program:
             kBySample=len(self.by_sample),
             kPrepared=len(self.prepared),
             kResults=len(self.results),
+            kWideTensors=len(self.wide_tensors),
+            kWideResults=len(self.wide_results),
             kSums=len(self.sums),
             kReadsMask=self.reads_mask,
             kWritesMask=self.writes_mask,
@@ -142,10 +167,15 @@ class Program:
             expression.BIT: "(inputs.bits >> i & 1)",
             expression.tensor(self._supplied): "inputs.supplied[i]",
             **{expression.tensor(n): f"tensors[{k}][i]" for k, n in enumerate(self.tensors)},
+            **{
+                expression.tensor(n): f"inputs.wide[{k}].parts[i]"
+                for k, n in enumerate(self.wide_tensors)
+            },
             **{e: f"prepared[{k}]" for k, e in enumerate(self.prepared)},
         }
         outputs = {
             **{f"outputs.results[{k}][i] =": results[n] for k, n in enumerate(self.results)},
+            **{f"outputs.wide[{k}][i] =": results[n] for k, n in enumerate(self.wide_results)},
             **{f"outputs.terms[{k}][i] =": results[n] for k, n in enumerate(self.sums)},
             **({"outputs.bits[i] =": results["mask"]} if self.writes_mask else {}),
             "return": step.value,

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 from jax import Array
 
-from jaxdnn._core import library
+from jaxdnn._core import library, sections
 from jaxdnn._core.errors import Unsupported
 from jaxdnn._core.site import Site
 from jaxdnn._nvrtc import compiler, parameters, variants
@@ -111,13 +111,14 @@ class Target:
     ) -> dict[str, Array]:
         """Unless a launch `covers_instances`, it is repeated for each problem of a vmap."""
         require_compiler(site)
+        operands, results = sections.flat(operands), sections.flat(results)
         buffers = {**operands, **results}
         attributes = {
             f"{name}{number}": value
             for number, launch in enumerate(launches)
             for name, value in _attributes(site, launch, list(buffers)).items()
         }
-        return site.run(
+        out = site.run(
             self.name,
             operands,
             results,
@@ -130,3 +131,4 @@ class Target:
             names_and_types=" ".join(f"{n} {np.dtype(a.dtype).name}" for n, a in buffers.items()),
             **attributes,
         )
+        return sections.grouped(out.items())

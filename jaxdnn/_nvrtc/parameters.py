@@ -1,11 +1,14 @@
 """A kernel's `Parameters`: one description gives both the C++ declaration and the bytes."""
 
+import itertools
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
+
+from jaxdnn._core.sections import names
 
 WORKSPACE = "workspace"  # The name of that buffer.
 _ADDRESS, _TENSOR_MAP, _INSTANCES = range(3)  # Binding::Kind in cc/cuda/runtime/launcher.cc.
@@ -112,6 +115,20 @@ def declared(name: str, declaration: str, fields: Mapping[str, Field]) -> Value:
     value = _laid_out(name, [_as_value(field) for field in fields.values()])
     check = f"static_assert(sizeof({name}) == {len(value.data)});"
     return value.needing(declaration).needing(check)
+
+
+def room_for(sections: Sequence[int]) -> int:
+    return 1 << max(len(sections) - 1, 0).bit_length()
+
+
+def in_sections(widths: Sequence[int], channels: int, make: Callable[[str, int], Value]) -> Value:
+    """An `InSections`. `make` gets the ending of a section's buffers' names, and its width."""
+    each = [*map(make, names("", tuple(widths)), widths or [channels])]
+    spare = room_for(widths) - len(each)
+    ends = itertools.accumulate(widths or [min(channels, 2**31 - 1)])
+    fields = dict(of=array(each[:1] * spare + each), starts=integers([0] * (spare + 1) + [*ends]))
+    name = f"InSections<{each[0].type}, {spare + len(each)}>"
+    return declared(name, '#include "cuda/arch/sections.cuh"', fields)
 
 
 def record(name: str, **fields: Field) -> Value:

@@ -25,7 +25,7 @@ def _work(program: Program, z: Array) -> columns.Work:
     # Where channels play no part, any rows will do, so they are chosen to fill the vectors.
     channels = z.shape[-1] if program.prepared or program.sums else math.gcd(z.size, _WIDE_ROW)
     samples = len(z) if program.is_by_sample else 1
-    passes = 1 + len(program.tensors) + len(program.results)
+    passes = 1 + len(program.tensors + program.results + 2 * program.wide)
     rows = z.size // (samples * channels)
     return columns.Work(
         samples, rows, channels, z.dtype, passes, bool(program.sums), 1, program.streams
@@ -61,7 +61,7 @@ def run(
     program = program_of(step)
     work = _work(program, z)
     operands = {"source": z, **program.operands(arrays)}
-    results, aliases = dict.fromkeys(program.results, z), {"source": "y"} if in_place else None
+    results, aliases = program.written(z), {"source": "y"} if in_place else None
     is_flat = not work.sums and work.samples == site.instances == 1 and work.channels < 2**30
     if is_flat:
         out = _TARGET(site, [_one_shot(work, program)], operands, results, aliases=aliases)

@@ -88,6 +88,8 @@ def _activation(spec: EpilogueSpec) -> Activation:
 
 def _on_the_cpu(site: Site, spec: EpilogueSpec, a: Arrays) -> Mapping[str, Array]:
     site.yield_to_next(_XLA_FUSES)
+    if len(spec.epilogue) > 1:
+        raise Unsupported("its kernel takes only a named activation")
     x, attributes = _rows(a.x), _activation(spec).attributes
     out = site.run("activate", dict(x=x), dict(y=x), aliases={"x": "y"}, **attributes)
     return dict(y=out["y"].reshape(a.x.shape))
@@ -157,5 +159,5 @@ def activation_op(name: str, with_cudnn: bool = True) -> tuple[Op, Backward]:
     )
 
 
-# Only its backward pass is used. The forward pass is part of the convolution.
-_, BACKWARD = activation_op("epilogue", with_cudnn=False)
+# A convolution uses only the backward pass, since the forward pass is part of its kernel.
+EPILOGUE, BACKWARD = activation_op("epilogue", with_cudnn=False)

@@ -9,6 +9,7 @@ from jax.interpreters import partial_eval
 
 from jaxdnn._core import choice, device
 from jaxdnn._core.op import OPS
+from jaxdnn._core.sections import whole_avals
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._tools.pure_call import PureCall, arrays_in
 from jaxdnn._tools.report import Report, Row, XlaPass
@@ -31,8 +32,11 @@ class Inspection(NamedTuple):
 
 
 def _shapes(eqn: Any) -> str:
-    source = max((v.aval for v in eqn.invars), key=lambda a: (a.ndim, a.dtype.itemsize > 1))
-    return f"{describe(source)} -> {describe(eqn.outvars[0].aval)}"
+    operands, results = [v.aval for v in eqn.invars], [v.aval for v in eqn.outvars]
+    if call := eqn.params.get("call"):
+        operands, results = whole_avals(call.operands, operands), whole_avals(call.results, results)
+    source = max(operands, key=lambda a: (a.ndim, a.dtype.itemsize > 1))
+    return f"{describe(source)} -> {describe(results[0])}"
 
 
 def _has_prologue(spec: Any) -> bool:
@@ -49,6 +53,7 @@ def _row(eqn: Any, chosen: choice.Choice, context: Sequence[str], layer: str) ->
     reason = "; ".join(filter(None, [chosen.reason, *context, left]))
     has_prologue = "w" in (*call.operands, *call.results) and _has_prologue(call.spec)
     fused = (*["prologue"] * has_prologue, *["bias"] * own_bias, *epilogue.labels)
+    fused += ("sections",) * bool(call.sections)
     return Row(name, chosen.implementation, reason, _shapes(eqn), fused, layer=layer, left=left)
 
 

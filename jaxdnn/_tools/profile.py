@@ -10,6 +10,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
+from jaxdnn._core import sections
 from jaxdnn._core.op import OPS
 from jaxdnn._ops.conv.ops import CONV, DENSE
 from jaxdnn._ops.conv_norm.ops import CONV_NORM
@@ -97,8 +98,9 @@ class Profile(Report):
 def _work(eqn: Any) -> tuple[int, int]:
     """The bytes and the FLOPs of one call."""
     op, call = OPS[eqn.primitive], eqn.params["call"]
-    arrays = {name: v.aval for name, v in zip(call.operands, eqn.invars)}
-    arrays |= {f"{n} result": v.aval for n, v in zip(call.results, eqn.outvars)}
+    arrays = sections.grouped(zip(call.operands, (v.aval for v in eqn.invars)))
+    results = sections.grouped(zip(call.results, (v.aval for v in eqn.outvars)))
+    arrays |= {f"{name} result": aval for name, aval in results.items()}
     arrays = {name: a for name, a in arrays.items() if name not in _NEVER_STORED}
     flops = max(a.size for a in arrays.values())
     if op in (*CONV.values(), *DENSE.values()):

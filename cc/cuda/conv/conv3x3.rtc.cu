@@ -29,6 +29,17 @@ __device__ __forceinline__ uint32_t TileAt(int slot, int group) {
   return TapAt(kTileSlots + kTapSlots) + (2 * slot + group) * kTileBytes;
 }
 
+// Where the block's channels lie, in the result and in the epilogue's tensor.
+struct OwnPanel {
+  const Written& maps;
+  int channel;
+
+  __device__ explicit OwnPanel(const Parameters& p)
+      : OwnPanel(p, p.written.Find(blockIdx.x * kPanelColumns)) {}
+  __device__ OwnPanel(const Parameters& p, Section section)
+      : maps(p.written.of[section.number]), channel(blockIdx.x * kPanelColumns - section.start) {}
+};
+
 // Calls f(the first of two tiles) for each pair of this block.
 template <typename F>
 __device__ __forceinline__ void ForEachPair(const Parameters& p, F f) {
@@ -41,15 +52,18 @@ __device__ __forceinline__ void LoadTiles(const Parameters& p) {
   ForEachPair(p, [&](int tile) {
     auto corner = [&](int group) { return Corner(p.tiling, tile + group, p.up, p.left); };
     for (int panel = 0; panel < p.panels; ++panel) {
-      const int channel = panel * kPanelColumns;
+      const Section section = p.source.Find(panel * kPanelColumns);
+      const TensorMap& source = p.source.of[section.number];
+      const int channel = panel * kPanelColumns - section.start;
       // A slot is free too late to wait for memory.
-      Each<2>([&](int group) { PrefetchBox(p.source, corner(group), channel); });
+      Each<2>([&](int group) { PrefetchBox(source, corner(group), channel); });
       const int slot = ring.Claim(2 * (kHeight + 2) * kHaloPitch);
       Each<2>(
-          [&](int group) { LoadBox(slot, TileAt(slot, group), p.source, corner(group), channel); });
+          [&](int group) { LoadBox(slot, TileAt(slot, group), source, corner(group), channel); });
     }
     Each<2 * Epilogue::kTensors>([&](int group) {
-      PrefetchBox(p.tensors[0], Corner(p.tiling, tile + group), blockIdx.x * kPanelColumns);
+      const OwnPanel own(p);
+      PrefetchBox(own.maps.tensors[0], Corner(p.tiling, tile + group), own.channel);
     });
   });
 }
@@ -74,21 +88,23 @@ __device__ __forceinline__ void LoadTaps(const Parameters& p) {
 __device__ __forceinline__ void StoreTile(const Parameters& p, const float (&sums)[4 * kHeight],
                                           const Epilogue::Channels<8>& channels, Totals& totals,
                                           Ring& tensor_ring, uint32_t room, int tile, int warp) {
-  const int lane = threadIdx.x % 32, group = warp / 4, channel = blockIdx.x * kPanelColumns;
+  const int lane = threadIdx.x % 32, group = warp / 4;
+  const OwnPanel own(p);
   const bool leads = threadIdx.x % 128 == 0;
   const uint32_t first = room + Swizzled(lane / 16 * 8 + lane % 8, warp % 4 * 2 + lane / 8 % 2);
   auto two_rows = [&](int pair) { return first + pair * 2 * kTileWidth * kRowBytes; };
   auto send = [&](int result) {
     PublishWrites();
     SyncWarps(2 + group, 4);
-    if (leads) StoreBox(room, p.results[result], Corner(p.tiling, tile), channel);
+    if (leads) StoreBox(room, own.maps.results[result], Corner(p.tiling, tile), own.channel);
   };
 
   SyncWarps(2 + group, 4);
   if constexpr (Epilogue::kTensors) {
     if (leads) {
       Ring::Expect(kFirstTensorSlot + group, kHeight * kTileWidth * kRowBytes);
-      LoadBox(kFirstTensorSlot + group, room, p.tensors[0], Corner(p.tiling, tile), channel);
+      LoadBox(kFirstTensorSlot + group, room, own.maps.tensors[0], Corner(p.tiling, tile),
+              own.channel);
     }
     tensor_ring.Take();
   }

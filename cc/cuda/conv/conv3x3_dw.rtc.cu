@@ -15,10 +15,12 @@ __device__ __forceinline__ uint32_t SlotAt(int slot) {
 __device__ __forceinline__ void Produce(const Parameters& p, int input, int output) {
   Ring ring(0, kSlots);
   const int height = p.tiling.height;
+  const Section section = p.x.Find(input);
   for (int tile = blockIdx.y; tile < p.tiling.count; tile += gridDim.y) {
     const int slot = ring.Claim(height * kTileWidth * kRowBytes + (height + 2) * kHaloPitch);
     LoadBox(slot, SlotAt(slot), p.dy, Corner(p.tiling, tile), output);
-    LoadBox(slot, SlotAt(slot) + kDyBytes, p.x, Corner(p.tiling, tile, p.up, p.left), input);
+    LoadBox(slot, SlotAt(slot) + kDyBytes, p.x.of[section.number],
+            Corner(p.tiling, tile, p.up, p.left), input - section.start);
   }
 }
 

@@ -26,6 +26,12 @@ __global__ void __launch_bounds__(kThreads, 3)
   const int ih = 2 * oh - h.low, iw = 2 * ow - w.low;
   const auto by_channel = p.epilogue.LoadChannels<V>(c);
   const int64_t corner = ((n * h.in + ih) * w.in + iw) * channels + c;
+  auto place = [&](int at) { return corner + int64_t{at / 2 * w.in + at % 2} * channels; };
+  auto is_inside = [&](int at) { return h.Contains(ih + at / 2) && w.Contains(iw + at % 2); };
+  Epilogue::Inputs<V> inputs[4] = {};
+  Each<4>([&](int at) {
+    if (is_inside(at)) inputs[at] = p.epilogue.Fetch<V>(place(at));
+  });
   Each<4>([&](int at) {
     float sums[V] = {};
     Each<4>([&](int i) {
@@ -36,10 +42,7 @@ __global__ void __launch_bounds__(kThreads, 3)
       Load(weights + (3 * kh + kw) * channels, weight);
       Each<V>([&](int j) { sums[j] += gradient[j] * weight[j]; });
     });
-    if (h.Contains(ih + at / 2) && w.Contains(iw + at % 2)) {
-      const int64_t place = corner + int64_t{at / 2 * w.in + at % 2} * channels;
-      p.epilogue.Write(place, Epilogue::Apply(sums, p.epilogue.Fetch<V>(place), by_channel));
-    }
+    if (is_inside(at)) p.epilogue.Write(place(at), Epilogue::Apply(sums, inputs[at], by_channel));
   });
 }
 

@@ -43,12 +43,23 @@ class RowStream {
     Fetch();
   }
 
+  // Padding stays zero.
+  __device__ __forceinline__ void Next(float (&values)[N][V],
+                                       const Prologue::Channels<V>& channels) {
+    const uint32_t present = fetched_;
+    Next(values);
+    Each<Prologue::kIsIdentity ? 0 : N>([&](int i) {
+      Prologue::Apply(values[i], {}, channels);
+      Each<V>([&](int k) { values[i][k] = present >> i & 1 ? values[i][k] : 0; });
+    });
+  }
+
  private:
   __device__ __forceinline__ void Fetch() {
-    const uint32_t wanted = left_ > 0 && unsigned(row_) < height_ ? columns_ : 0;
+    fetched_ = left_ > 0 && unsigned(row_) < height_ ? columns_ : 0;
     Each<N>([&](int i) {
       packs_[i] = {};
-      if (wanted >> i & 1) packs_[i] = *Packs<V>(at_ + int64_t{step_} * i);
+      if (fetched_ >> i & 1) packs_[i] = *Packs<V>(at_ + int64_t{step_} * i);
     });
     if (prefetch_ >= 0 && left_ > rows_ahead_ &&
         unsigned(row_ + rows_ahead_ * row_step_) < height_) {
@@ -60,7 +71,7 @@ class RowStream {
   }
 
   int rows_ahead_, height_, row_, row_step_, left_, step_, prefetch_;
-  uint32_t columns_ = 0;
+  uint32_t columns_ = 0, fetched_;
   int64_t pitch_;
   const T* at_;
   Pack<T, V> packs_[N];

@@ -24,6 +24,7 @@ __device__ __forceinline__ void RollDown(const Parameters& p, const Place& place
   // the registers that this saves.
   Each<(kSide == 3 ? kTaps * V : 0)>([&](int i) { KeepInRegister(weights[i / V][i % V]); });
   const auto channels = p.epilogue.LoadChannels<V>(place.channel);
+  const auto of_prologue = p.prologue.LoadChannels<V>(place.channel);
 
   int64_t at =
       ((roll.image * down.results + roll.top) * across.results + roll.left) * rolls.channels +
@@ -38,7 +39,12 @@ __device__ __forceinline__ void RollDown(const Parameters& p, const Place& place
 #pragma unroll 1
   for (int row = 1 - kSide; row < roll.rows; ++row) {
     float x[kColumns + kSide - 1][V];
-    sources.Next(x);
+    sources.Next(x, of_prologue);
+    Epilogue::Inputs<V> inputs[kColumns] = {};
+    auto fetch = [&](int j) {
+      if (row >= 0 && j < columns) inputs[j] = p.epilogue.Fetch<V>(at + int64_t{step} * j);
+    };
+    if (kSide == 3) Each<kColumns>(fetch);  // Larger windows have no registers to spare.
     Each<kSide>([&](int k) {
       Each<kColumns * V>([&](int e) {
         const int j = e / V, i = e % V;
@@ -49,10 +55,7 @@ __device__ __forceinline__ void RollDown(const Parameters& p, const Place& place
       });
     });
     if (row < 0) continue;
-    Epilogue::Inputs<V> inputs[kColumns] = {};
-    Each<kColumns>([&](int j) {
-      if (j < columns) inputs[j] = p.epilogue.Fetch<V>(at + int64_t{step} * j);
-    });
+    if (kSide > 3) Each<kColumns>(fetch);
     Each<kColumns>([&](int j) {
       const auto outputs = Epilogue::Apply(sums[0][j], inputs[j], channels);
       if (j < columns) {

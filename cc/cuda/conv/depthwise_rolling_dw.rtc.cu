@@ -1,4 +1,5 @@
 // The weight gradient of a rolling depthwise convolution. Each block leaves a partial sum.
+// With kSumsDy, that has one more row, which is the gradient of a bias.
 
 #include "cuda/conv/depthwise_rolling.cuh"
 
@@ -10,7 +11,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const Rolls& rolls = p.rolls;
   const Place place(rolls);
   const Line &down = rolls.down, &across = rolls.across;
-  float sums[kTaps][V] = {};
+  const auto of_prologue = p.prologue.LoadChannels<V>(Min(place.channel, rolls.channels - V));
+  float sums[kTaps + kSumsDy][V] = {};
 #pragma unroll 1
   for (int number = place.roll; number < rolls.count; number += place.blocks * rolls.lanes) {
     const Roll roll(rolls, number);
@@ -25,9 +27,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
       Each<kSide>([&](int newest) {
         if (row + newest >= roll.rows + kSide - 1) return;
         float x[kColumns + kSide - 1][V];
-        xs.Next(x);
+        xs.Next(x, of_prologue);
         dys.Next(dy[newest]);
         Each<kColumns>([&](int j) {
+          Each<V * kSumsDy>([&](int i) { sums[kTaps - 1 + kSumsDy][i] += dy[newest][j][i]; });
           Each<kTaps>([&](int k) {
             Each<V>([&](int i) {
               sums[k][i] += dy[(newest + kSide - k / kSide) % kSide][j][i] * x[j + k % kSide][i];

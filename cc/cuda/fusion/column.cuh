@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/arch/intrinsics.cuh"
+#include "cuda/arch/sections.cuh"
 #include "variant.cuh"
 
 namespace jaxdnn::cuda {
@@ -69,21 +70,35 @@ class FusedStreams {
   __device__ __forceinline__ void Fetch(int step, int64_t at) const {
     Each<F::kTensors>(
         [&](int k) { CopyAsync(&Ring<Pack<T, V>>(k)[step], Packs<V>(fused_.tensors[k] + at)); });
+    Each<F::kWideTensors * kHalves>([&](int k) {
+      const auto* halves = reinterpret_cast<const Half*>(fused_.wide[k / kHalves] + at);
+      CopyAsync(&Ring<Half>(F::kTensors + k)[step], halves + k % kHalves);
+    });
     // The mask comes in words, the least that can be copied.
     if (F::kReadsMask) {
       const uint32_t* words = reinterpret_cast<const uint32_t*>(fused_.mask);
-      CopyAsync(&Ring<uint32_t>(F::kTensors)[step], words + MaskByte(at) / 4);
+      CopyAsync(&Ring<uint32_t>(kMaskRing)[step], words + MaskByte(at) / 4);
     }
   }
 
   __device__ __forceinline__ typename F::template Inputs<V> Read(int step, int64_t at) const {
     typename F::template Inputs<V> inputs;
     Each<F::kTensors>([&](int k) { inputs.tensors[k] = Ring<Pack<T, V>>(k)[step]; });
-    if (F::kReadsMask) inputs.bits = Ring<uint32_t>(F::kTensors)[step] >> MaskByte(at) % 4 * 8;
+    Each<F::kWideTensors>([&](int k) {
+      Half halves[kHalves];
+      Each<kHalves>([&](int i) { halves[i] = Ring<Half>(F::kTensors + k * kHalves + i)[step]; });
+      inputs.wide[k] = BitCast<Pack<A, V>>(halves);
+    });
+    if (F::kReadsMask) inputs.bits = Ring<uint32_t>(kMaskRing)[step] >> MaskByte(at) % 4 * 8;
     return inputs;
   }
 
  private:
+  // A wide tensor's vector takes two slots.
+  static constexpr int kHalves = CeilDiv<int>(V * sizeof(A), 16);
+  static constexpr int kMaskRing = F::kTensors + kHalves * F::kWideTensors;
+  using Half = Pack<A, V / kHalves>;
+
   static __device__ uint64_t MaskByte(int64_t at) { return static_cast<uint64_t>(at) / V; }
 
   template <typename P>
@@ -93,6 +108,15 @@ class FusedStreams {
 
   const F& fused_;
   int first_;
+};
+
+// The section that has a thread's channels, and where the thread's rows lie in that.
+template <typename Each>
+struct OwnSection {
+  const Each& own;
+  int64_t first, pitch;
+
+  __device__ int64_t At(int step) const { return first + step * pitch; }
 };
 
 // All 16 warps of a block run the code between two sweeps, so it is kept to few instructions.
@@ -134,13 +158,26 @@ class Column {
     return top_row_ + (int64_t{step} * plan_.splits + split_) * plan_.lanes + lane_;
   }
 
+  template <typename Each, int kRoom>
+  __device__ __forceinline__ OwnSection<Each> In(const InSections<Each, kRoom>& array) const {
+    if constexpr (kRoom == 1) return {array.of[0], first_, pitch_};
+    const auto [number, start, width] = array.Find(within_);
+    return {array.of[number], Row(0) * width + (within_ - start),
+            plan_.splits * plan_.lanes * int64_t{width}};
+  }
+
   // Reads any row of the unit. Each channel gets the value of the first channel of its run.
-  __device__ void LoadOfRuns(const T* x, int64_t row, A (&values)[V]) const {
-    const T* own = x + (top_row_ + row) * plan_.channels + within_;
-    if (plan_.pooled == 1) return Load(own, values);
+  template <int kRoom>
+  __device__ void LoadOfRuns(const InSections<T*, kRoom>& x, int64_t row, A (&values)[V]) const {
+    auto address = [&](int64_t channel) {
+      if constexpr (kRoom == 1) return x.of[0] + (top_row_ + row) * plan_.channels + channel;
+      const auto [number, start, width] = x.Find(channel);
+      return x.of[number] + (top_row_ + row) * width + (channel - start);
+    };
+    if (plan_.pooled == 1) return Load(address(within_), values);
     Each<V>([&](int i) {
       int run = column_ * V + i;
-      values[i] = A(own[i - plan_.by_pooled.Peel(run)]);
+      values[i] = A(*address(within_ + i - plan_.by_pooled.Peel(run)));
     });
   }
 

@@ -17,11 +17,12 @@ template <typename T, typename Code>
 struct Fused : Code {
   using A = Wide<T>;
   using Code::kByChannel, Code::kBySample, Code::kPrepared, Code::kResults, Code::kSums,
-      Code::kTensors;
+      Code::kTensors, Code::kWideResults, Code::kWideTensors;
 
   const T* tensors[Room(kTensors)];
   const A* by_channel[Room(kByChannel + kBySample)];  // The last have a row for each sample.
   T* results[Room(kResults)];
+  A* wide[Room(kWideTensors + kWideResults)];  // Tensors and then results, in the type of sums.
   uint8_t* mask;  // A byte for 16 bytes of a tensor, and in it a bit for each element.
 
   // What is the same for a whole channel, such as a frozen norm's scale / sqrt(var + eps).
@@ -33,6 +34,7 @@ struct Fused : Code {
   template <int V>
   struct Inputs {
     Pack<T, V> tensors[Room(kTensors)];
+    Pack<A, V> wide[Room(kWideTensors)];
     uint32_t bits;
     A supplied[V];  // A tensor that the kernel computes again, as a norm's gradient does.
   };
@@ -40,6 +42,7 @@ struct Fused : Code {
   template <int V>
   struct Outputs {
     A results[Room(kResults)][V];
+    A wide[Room(kWideResults)][V];
     A terms[Room(kSums)][V];  // Of the sums, which the kernel adds up.
     bool bits[V];
   };
@@ -60,6 +63,11 @@ struct Fused : Code {
   __device__ __forceinline__ Inputs<V> Fetch(int64_t at) const {
     Inputs<V> inputs;
     Each<kTensors>([&](int k) { inputs.tensors[k] = *Packs<V>(tensors[k] + at); });
+    Each<kWideTensors>([&](int k) { inputs.wide[k] = *Packs<V>(wide[k] + at); });
+    if constexpr (Code::kReadsMask) {
+      constexpr unsigned kBits = 16 / sizeof(T);
+      inputs.bits = mask[static_cast<uint64_t>(at) / kBits] >> static_cast<unsigned>(at) % kBits;
+    }
     return inputs;
   }
 
@@ -80,6 +88,7 @@ struct Fused : Code {
   template <int V>
   __device__ __forceinline__ void Write(int64_t at, const Outputs<V>& outputs) const {
     Each<kResults>([&](int k) { Store(results[k] + at, outputs.results[k]); });
+    Each<kWideResults>([&](int k) { Store(wide[kWideTensors + k] + at, outputs.wide[k]); });
     if constexpr (Code::kWritesMask) {
       static_assert(V * sizeof(T) == 16);
       uint32_t bits = 0;

@@ -19,14 +19,15 @@ __device__ __forceinline__ void Measure(const Parameters& p, const Column& colum
     column.LoadOfRuns(p.x, p.plan.rows * 541 / 1024, shift);
     column.LoadOfRuns(p.x, p.plan.rows * 887 / 1024, high);
   }
-  auto fetch = [&](int step) { CopyAsync(&xs[step], Packs<V>(p.x + column.At(step))); };
+  const auto x = column.In(p.x);
+  auto fetch = [&](int step) { CopyAsync(&xs[step], Packs<V>(x.own + x.At(step))); };
   StartSweep<kRing>(column.steps, fetch);
   Each<V>([&](int i) { shift[i] = Clamp(shift[i], Min(low[i], high[i]), Max(low[i], high[i])); });
   FinishSweep<kRing>(column.steps, fetch, [&](int step) {
-    A x[V];
-    Pack<T, V>(xs[step]).To(x);
+    A values[V];
+    Pack<T, V>(xs[step]).To(values);
     Each<V>([&](int i) {
-      const A gap = x[i] - shift[i];
+      const A gap = values[i] - shift[i];
       sums[i] += gap;
       squares[i] += gap * gap;
     });
@@ -43,7 +44,6 @@ __device__ __forceinline__ void Measure(const Parameters& p, const Column& colum
 __global__ void __launch_bounds__(kColumnThreads, 1)
     NormKernel(const __grid_constant__ Parameters p) {
   const Slots<Pack<T, V>, kRing> xs(kSpareSlots, p.plan.slots);
-  const FusedStreams<Epilogue> streams(p.epilogue, kSpareSlots + p.plan.slots);
 
   Column::ForEachWave(p.plan, [&](const Column& column) {
     const int64_t channel = column.active ? column.channel : 0;
@@ -61,7 +61,10 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
       Load(p.var + channel, var);
     }
     if (Epilogue::kResults == 0 || !column.active) return;
-    const auto channels = p.epilogue.LoadChannels<V>(channel);
+    const auto x = column.In(p.x);
+    const auto y = column.In(p.epilogue);
+    const FusedStreams<Epilogue> streams(y.own, kSpareSlots + p.plan.slots);
+    const auto channels = y.own.LoadChannels<V>(channel);
     Each<V>([&](int i) { gain[i] *= InverseRoot(var[i] + p.eps); });
 
     const int last = column.steps - 1;
@@ -70,17 +73,17 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
         [&](int back) {
           const int step = last - back;
           if (!kMeasures || !xs.Holds(step, column.steps)) {
-            CopyAsync(&xs[step], Packs<V>(p.x + column.At(step)));
+            CopyAsync(&xs[step], Packs<V>(x.own + x.At(step)));
           }
-          streams.Fetch(step, column.At(step));
+          streams.Fetch(step, y.At(step));
         },
         [&](int back) {
           const int step = last - back;
-          const int64_t at = column.At(step);
+          const int64_t at = y.At(step);
           A z[V];
           Pack<T, V>(xs[step]).To(z);
           Each<V>([&](int i) { z[i] = fma(z[i] - mean[i], gain[i], bias[i]); });
-          p.epilogue.Write(at, Epilogue::Apply(z, streams.Read(step, at), channels));
+          y.own.Write(at, Epilogue::Apply(z, streams.Read(step, at), channels));
         });
   });
 }

@@ -20,12 +20,12 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
   const int slots = p.plan.slots;
   const Slots<P, kRing> xs(kSpareSlots, slots), dys(kSpareSlots + slots, slots);
   const FusedStreams<Prologue> streams(p.prologue, kSpareSlots + 2 * slots);
-  // It has the spare slots, which the prologue's streams have left by the second pass.
-  const FusedStreams<Epilogue> last_streams(p.epilogue, 0);
   static_assert(Epilogue::kTensors <= 1 && Epilogue::kPrepared == 0 && kRing <= kSpareSlots);
 
   Column::ForEachWave(p.plan, [&](const Column& column) {
     const int64_t channel = column.active ? column.channel : 0;
+    const auto input = column.In(p.input);
+    const auto dy = column.In(p.dy);
     const auto channels = p.prologue.LoadChannels<V>(channel);
     A mean[V], rstd[V], gain[V], bias[V];
     Load(p.mean + channel, mean);
@@ -54,10 +54,9 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
       Sweep<kRing>(
           column.steps,
           [&](int step) {
-            const int64_t at = column.At(step);
-            CopyAsync(&xs[step], Packs<V>(p.x + at));
-            CopyAsync(&dys[step], Packs<V>(p.dy + at));
-            streams.Fetch(step, at);
+            CopyAsync(&xs[step], Packs<V>(input.own.x + input.At(step)));
+            CopyAsync(&dys[step], Packs<V>(dy.own + dy.At(step)));
+            streams.Fetch(step, column.At(step));
           },
           [&](int step) {
             const int64_t at = column.At(step);
@@ -72,9 +71,9 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
                 [&](int i) { sums[i / V][i % V] += outputs.terms[i / V][i % V]; });
             if (kKeepsDz) dys[step] = P::From(dz);
             p.prologue.Write(at, outputs);
-            if (kFrozen && p.dx) {
+            if (kFrozen && input.own.dx) {
               Each<V>([&](int i) { dz[i] *= gain[i]; });
-              Store(p.dx + at, dz);
+              Store(input.own.dx + input.At(step), dz);
             }
           });
       column.StoreSums<Prologue::kSums>(sums, p.sums);
@@ -84,7 +83,7 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
         Store(p.dbias + channel, offset);
         Store(p.dscale + channel, slope);
       }
-      if (kFrozen || !p.dx) return;
+      if (kFrozen || !input.own.dx) return;
       A scale[V];
       LoadOr<A>(p.scale, channel, 1, scale);
       Each<V>([&](int i) {
@@ -102,16 +101,19 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
     });
 
     const int last = column.steps - 1;
-    const T* gradients = kKeepsDz ? p.prologue.results[0] : p.dy;
+    // It has the spare slots, which the prologue's streams have left by now.
+    const FusedStreams<Epilogue> last_streams(input.own.epilogue, 0);
     A dx_sums[Room(Epilogue::kSums)][V] = {};
     Sweep<kRing>(
         column.steps,
         [&](int back) {
           const int step = last - back;
-          last_streams.Fetch(step, column.At(step));
+          last_streams.Fetch(step, input.At(step));
           if (kSums && xs.Holds(step, column.steps)) return;
-          CopyAsync(&xs[step], Packs<V>(p.x + column.At(step)));
-          CopyAsync(&dys[step], Packs<V>(gradients + column.At(step)));
+          CopyAsync(&xs[step], Packs<V>(input.own.x + input.At(step)));
+          const T* gradients =
+              kKeepsDz ? p.prologue.results[0] + column.At(step) : dy.own + dy.At(step);
+          CopyAsync(&dys[step], Packs<V>(gradients));
         },
         [&](int back) {
           const int step = last - back;
@@ -119,10 +121,10 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
           read(step, centred, dx);
           if (!kKeepsDz) run_prologue({}, centred, dx);
           Each<V>([&](int i) { dx[i] = dx[i] * gain[i] - offset[i] - centred[i] * slope[i]; });
-          const auto outputs = Epilogue::Apply(dx, last_streams.Read(step, column.At(step)), {});
+          const auto outputs = Epilogue::Apply(dx, last_streams.Read(step, input.At(step)), {});
           Each<Epilogue::kSums * V>(
               [&](int i) { dx_sums[i / V][i % V] += outputs.terms[i / V][i % V]; });
-          Store(p.dx + column.At(step), dx);
+          Store(input.own.dx + input.At(step), dx);
         });
     column.StoreSums<Epilogue::kSums>(dx_sums, p.dx_sums);
   });

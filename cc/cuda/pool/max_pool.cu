@@ -2,6 +2,7 @@
 
 #include "common/max_pool.h"
 #include "cuda/arch/indexer.cuh"
+#include "cuda/pool/before_norm.cuh"
 #include "cuda/runtime/dispatch.cuh"
 #include "cuda/runtime/targets.h"
 
@@ -63,9 +64,10 @@ struct Contest<T, 8, uint8_t, true> {
 
 // A kSide other than 0 promises a square, undilated, 2-d window of that size. Its loads are
 // unrolled, with clamped addresses, so that all are in flight together.
-template <typename T, int V, typename Winner, int kSide>
+template <typename T, int V, typename Winner, int kSide, bool kFlips = false>
 __global__ void __launch_bounds__(kThreads)
-    MaxPoolKernel(const __grid_constant__ MaxPoolProblem p, const Indexer<4> indexer) {
+    MaxPoolKernel(const __grid_constant__ MaxPoolProblem p, const Indexer<4> indexer,
+                  const ByChannel<Wide<T>> scale) {
   int64_t n;
   int point[4];
   if (!indexer.Locate(n, point)) return;
@@ -74,6 +76,7 @@ __global__ void __launch_bounds__(kThreads)
   const T* image = static_cast<const T*>(p.x) + n * p.window.inputs() * p.channels + c;
   const int channels = p.channels;
   auto load = [&](int position) { return *Packs<V>(image + int64_t{position} * channels); };
+  const Flip<T, V, kFlips> flip(p, scale, n, c);
 
   Contest<T, V, Winner> contest(0);
   if constexpr (kSide > 0) {
@@ -85,18 +88,18 @@ __global__ void __launch_bounds__(kThreads)
           load(Clamp(h0 + k / kSide, 0, h.in - 1) * w.in + Clamp(w0 + k % kSide, 0, w.in - 1));
     });
     Each<kSide * kSide>([&](int k) {
-      contest.Enter(taps[k], k, h.Contains(h0 + k / kSide) && w.Contains(w0 + k % kSide));
+      contest.Enter(flip(taps[k]), k, h.Contains(h0 + k / kSide) && w.Contains(w0 + k % kSide));
     });
   } else {
     bool first = true;
     p.ForEachTap<Winner>(od, oh, ow, [&](int position, int code) {
       if (first) contest = Contest<T, V, Winner>(code);
       first = false;
-      contest.Enter(load(position), code, true);
+      contest.Enter(flip(load(position)), code, true);
     });
   }
   const int64_t at = p.window.OutputAt(n, od, oh, ow) * channels + c;
-  *Packs<V>(static_cast<T*>(p.y) + at) = contest.Values();
+  *Packs<V>(static_cast<T*>(p.y) + at) = flip(contest.Values());
   if (p.winner) *Packs<V>(static_cast<Winner*>(p.winner) + at) = contest.Winners();
 }
 
@@ -116,7 +119,8 @@ __device__ __forceinline__ void AddWon(const A (&dy)[V], Pack<Winner, V> winners
 
 template <typename T, int V, typename Winner>
 __global__ void __launch_bounds__(kThreads)
-    MaxPoolGradKernel(const __grid_constant__ MaxPoolProblem p, const Indexer<4> indexer) {
+    MaxPoolGradKernel(const __grid_constant__ MaxPoolProblem p, const Indexer<4> indexer,
+                      const Line<T> line) {
   int64_t n;
   int point[4];
   if (!indexer.Locate(n, point)) return;
@@ -130,14 +134,17 @@ __global__ void __launch_bounds__(kThreads)
     Load(dy + position * channels, gradient);
     AddWon(gradient, *Packs<V>(winner + position * channels), code, sums);
   });
-  Store(static_cast<T*>(p.x) + p.window.InputAt(n, id, ih, iw) * channels + c, sums);
+  const int64_t at = p.window.InputAt(n, id, ih, iw) * channels + c;
+  if (line.input) line.AddTo(sums, *Packs<V>(line.input + at), p, n, c);
+  Store(static_cast<T*>(p.x) + at, sums);
 }
 
 // For the common square, undilated, 2-d windows. A thread takes a cell of 2 x 2 positions of the
 // padded input, so it knows at compile time which tap of which window reads each.
-template <typename T, int V, int kSide, int kStride>
+template <typename T, int V, int kSide, int kStride, bool kAddsLine = false>
 __global__ void __launch_bounds__(kThreads)
-    MaxPoolCellGradKernel(const __grid_constant__ MaxPoolProblem p, const Indexer<4> indexer) {
+    MaxPoolCellGradKernel(const __grid_constant__ MaxPoolProblem p, const Indexer<4> indexer,
+                          const Line<T> line) {
   constexpr int kBehind = (kSide - 1) / kStride, kWindows = kBehind + 2 / kStride;
   int64_t n;
   int point[4];
@@ -147,6 +154,15 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t image = n * h.out * w.out * channels + point[0] * V;
   const T* dy = static_cast<const T*>(p.y) + image;
   const uint8_t* winner = static_cast<const uint8_t*>(p.winner) + image;
+
+  const int ih = top - h.low, iw = left - w.low;
+  const int64_t corner = ((n * h.in + ih) * w.in + iw) * channels + point[0] * V;
+  auto place = [&](int i) { return corner + int64_t{i / 2 * w.in + i % 2} * channels; };
+  auto is_inside = [&](int i) { return h.Contains(ih + i / 2) && w.Contains(iw + i % 2); };
+  Pack<T, V> inputs[4] = {};
+  Each<4 * kAddsLine>([&](int i) {
+    if (is_inside(i)) inputs[i] = *Packs<V>(line.input + place(i));
+  });
 
   Wide<T> sums[2][2][V] = {};
   Each<kWindows>([&](int a) {
@@ -168,12 +184,10 @@ __global__ void __launch_bounds__(kThreads)
       });
     });
   });
-  const int ih = top - h.low, iw = left - w.low;
-  T* dx = static_cast<T*>(p.x) + ((n * h.in + ih) * w.in + iw) * channels + point[0] * V;
+  Each<4 * kAddsLine>(
+      [&](int i) { line.AddTo(sums[i / 2][i % 2], inputs[i], p, n, point[0] * V); });
   Each<4>([&](int i) {
-    if (h.Contains(ih + i / 2) && w.Contains(iw + i % 2)) {
-      Store(dx + int64_t{i / 2 * w.in + i % 2} * channels, sums[i / 2][i % 2]);
-    }
+    if (is_inside(i)) Store(static_cast<T*>(p.x) + place(i), sums[i / 2][i % 2]);
   });
 }
 
@@ -193,13 +207,21 @@ void MaxPool(const Call& call) {
     constexpr int V = vector.V;
     const Axis &d = p.window.d, &h = p.window.h, &w = p.window.w;
     auto kernel = p.by_tap ? MaxPoolKernel<T, V, uint8_t, 0> : MaxPoolKernel<T, V, int32_t, 0>;
+    const int side = IsPlain2d(p) && h.window == w.window ? h.window : 0;
     if constexpr (sizeof(T) < 8) {
-      const int side = IsPlain2d(p) && h.window == w.window ? h.window : 0;
       if (side == 2) kernel = MaxPoolKernel<T, V, uint8_t, 2>;
       if (side == 3) kernel = MaxPoolKernel<T, V, uint8_t, 3>;
     }
+    const ByChannel<Wide<T>> scale(call, p, "scale");
+    Require(!scale.data || (sizeof(T) == 2 && p.by_tap),
+            "a scale needs half precision and a small window");
+    if constexpr (sizeof(T) == 2) {
+      if (scale.data) kernel = MaxPoolKernel<T, V, uint8_t, 0, true>;
+      if (scale.data && side == 2) kernel = MaxPoolKernel<T, V, uint8_t, 2, true>;
+      if (scale.data && side == 3) kernel = MaxPoolKernel<T, V, uint8_t, 3, true>;
+    }
     const Indexer<4> indexer(p.batch, {p.channels / V, w.out, h.out, d.out});
-    Launch(call, kernel, indexer.grid(kThreads), p, indexer);
+    Launch(call, kernel, indexer.grid(kThreads), p, indexer, scale);
   });
 }
 
@@ -210,20 +232,25 @@ void MaxPoolGrad(const Call& call) {
     using T = typename decltype(vector)::Type;
     constexpr int V = vector.V;
     const Axis &d = p.window.d, &h = p.window.h, &w = p.window.w;
+    const Line<T> line(call, p);
     auto launch = [&](auto kernel, int64_t width, int64_t height) {
       const Indexer<4> indexer(p.batch, {p.channels / V, width, height, d.in});
-      Launch(call, kernel, indexer.grid(kThreads), p, indexer);
+      Launch(call, kernel, indexer.grid(kThreads), p, indexer, line);
     };
     if constexpr (V >= 4) {
-      auto is = [&](int side, int stride) {
-        return IsPlain2d(p) && h.window == side && w.window == side && h.stride == stride &&
-               w.stride == stride;
+      auto is = [&](int side, int stride, bool adds_line = false) {
+        return adds_line == bool(line.input) && IsPlain2d(p) && h.window == side &&
+               w.window == side && h.stride == stride && w.stride == stride;
       };
       const int64_t across = CeilDiv(w.in + w.low, 2), down = CeilDiv(h.in + h.low, 2);
       if (is(2, 2)) return launch(MaxPoolCellGradKernel<T, V, 2, 2>, across, down);
       if (is(3, 2)) return launch(MaxPoolCellGradKernel<T, V, 3, 2>, across, down);
       if (is(3, 1)) return launch(MaxPoolCellGradKernel<T, V, 3, 1>, across, down);
       if (is(5, 1)) return launch(MaxPoolCellGradKernel<T, V, 5, 1>, across, down);
+      if constexpr (sizeof(T) == 2) {
+        if (is(2, 2, true)) return launch(MaxPoolCellGradKernel<T, V, 2, 2, true>, across, down);
+        if (is(3, 2, true)) return launch(MaxPoolCellGradKernel<T, V, 3, 2, true>, across, down);
+      }
     }
     launch(p.by_tap ? MaxPoolGradKernel<T, V, uint8_t> : MaxPoolGradKernel<T, V, int32_t>, w.in,
            h.in);

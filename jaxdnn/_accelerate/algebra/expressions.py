@@ -82,9 +82,14 @@ def compact(node: Node) -> tuple[Node, list[int]]:
 
 
 def functions(root: Node) -> Iterator[tuple[Node, set[Node]]]:
-    """Each way to see `root` as a function of one tensor: that tensor, and the nodes between.
+    """Each way to see `root` as a function of one tensor: that tensor, and the nodes between."""
+    return ((z, inside) for z, others, inside in functions_of_several(root) if not others)
 
-    It opens the latest node first, so whenever one tensor is left, all else is computed from it.
+
+def functions_of_several(root: Node) -> Iterator[tuple[Node, list[Node], set[Node]]]:
+    """Likewise, with the earlier tensors that the function reads too.
+
+    It opens the latest node first, so none of those is computed from the first tensor.
     """
     frontier, inside = [(-root.index, root)], set[Node]()
     for _ in range(_MOST_OPERATIONS):
@@ -96,8 +101,8 @@ def functions(root: Node) -> Iterator[tuple[Node, set[Node]]]:
             is_tensor = arg.scalar is None and compact(arg)[0].size == root.size
             if is_tensor and (-arg.index, arg) not in frontier:
                 heapq.heappush(frontier, (-arg.index, arg))
-        if len(frontier) == 1 and frontier[0][1].is_float:
-            yield frontier[0][1], set(inside)
+        if frontier and all(node.is_float for _, node in frontier):
+            yield frontier[0][1], [node for _, node in frontier[1:]], set(inside)
 
 
 def sample_axes(
@@ -170,10 +175,18 @@ class Builder:
         return reduce(Expression.__add__, terms) if p else constant(0)
 
     def function(
-        self, root: Node, z: Node, channel_axis: int, batch_axis: int | None
+        self,
+        root: Node,
+        z: Node,
+        channel_axis: int,
+        batch_axis: int | None,
+        others: Mapping[Node, Expression] | None = None,
     ) -> Expression:
         """One that `functions` has found. Without a `batch_axis`, nothing may vary by sample."""
-        known, by_sample = {z: Z}, sample_axes(root.shape, channel_axis, batch_axis)
+        known, by_sample = (
+            {z: Z, **(others or {})},
+            sample_axes(root.shape, channel_axis, batch_axis),
+        )
 
         def expression(node: Node) -> Expression:
             source, axes = compact(node)

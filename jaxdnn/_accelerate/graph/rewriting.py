@@ -19,6 +19,7 @@ from jax.extend import source_info_util
 from jaxdnn._accelerate.graph.control_flow import bind_as_written, bind_with_bodies, has_bodies
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, equations, layer_of, reachable
 from jaxdnn._core.partition import sharded_like
+from jaxdnn._core.sections import Sections
 
 # The name scope of an equation that a rule looked at and left. `explain` reads it.
 LEFT_ALONE = "jaxdnn left: "
@@ -73,9 +74,8 @@ class Pass:
             if isinstance(value, Redirecting):
                 values.update(value.changes)
                 value = value.result
-            values[node] = (
-                value if recipe is node or not node.aval else sharded_like(value, node.aval)
-            )
+            is_typed = recipe is node or not node.aval or isinstance(value, Sections)
+            values[node] = value if is_typed else sharded_like(value, node.aval)
         return [values[node] for node in graph.outs]
 
     def has_work(self, jaxpr: Any) -> bool:

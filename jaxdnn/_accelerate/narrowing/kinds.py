@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jaxdnn._accelerate.algebra.expressions import compact
 from jaxdnn._accelerate.graph.nodes import Node
 from jaxdnn._accelerate.narrowing.flow import Flow
 from jaxdnn._core.op import OPS
+from jaxdnn._core.sections import array_of
 from jaxdnn._ops.arguments import HALVES
 
 PRODUCTS = ("conv_general_dilated", "dot_general") + tuple(
@@ -54,9 +56,14 @@ def why_stays_wide(product: Node) -> str:
     return ""
 
 
+def operands_of(op: Node) -> Iterator[tuple[str, Node]]:
+    """Those of a jaxdnn op, with their names. Sections have that of their array."""
+    return zip(map(array_of, op.params["call"].operands), op.args)
+
+
 def input_of(op: Node) -> Node:
     """The operand that sets the type of a jaxdnn op. A transposed one calls it y."""
-    return next(arg for name, arg in zip(op.params["call"].operands, op.args) if name in ("x", "y"))
+    return next(arg for name, arg in operands_of(op) if name in ("x", "y"))
 
 
 def is_float32_product(node: Node) -> bool:
@@ -98,7 +105,7 @@ def _kind(node: Node, flow: Flow, kinds: dict[Node, Kind]) -> Kind:
         is_statistic = call.results[node.params["index"]] in _STATISTICS
         return max(kinds[node.args[0]], Kind.STATISTIC if is_statistic else Kind.NEUTRAL)
     if node.eqn and node.eqn.primitive in OPS:  # Its other operands are parameters.
-        operands = dict(zip(node.params["call"].operands, node.args))
+        operands = dict(operands_of(node))
         return kinds[operands["x"]] if "x" in operands else Kind.EXACT
     if node.op != "get" and not any(_is_inexact(arg.dtype) for arg in node.args):
         return Kind.NEUTRAL if node.args[0].dtype == bool else Kind.EXACT

@@ -17,8 +17,10 @@ from jaxdnn._accelerate.narrowing.kinds import (
     input_of,
     is_float32_product,
     kinds_of,
+    operands_of,
     why_stays_wide,
 )
+from jaxdnn._core.sections import array_of
 
 _FLOAT32 = np.dtype(np.float32)
 # These lose nothing but one rounding of their result, so they take any activation narrow.
@@ -162,14 +164,14 @@ def _tensor_names(call: Any) -> frozenset[str]:
 def _tensors(node: Node) -> list[Node]:
     """The operands whose type is that of the op."""
     if call := node.params.get("call"):
-        named = zip(call.operands, node.args)
+        named = operands_of(node)
         return [arg for name, arg in named if arg.is_float and name in _tensor_names(call)]
     return [arg for arg in node.args if arg.is_float]
 
 
 def _is_tensor_result(node: Node) -> bool:
     call = _maker(node).params.get("call")
-    return not call or call.results[node.params.get("index", 0)] in _tensor_names(call)
+    return not call or array_of(call.results[node.params.get("index", 0)]) in _tensor_names(call)
 
 
 def _can_be_retyped(node: Node) -> bool:

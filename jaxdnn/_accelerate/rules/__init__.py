@@ -2,7 +2,7 @@
 
 The first pass replaces plain JAX ops by bare jaxdnn ops, and in a channels-first network the next
 moves the channels last. Then every jaxdnn op gets its epilogue, whether it was recognised or
-written, and ops are joined to their neighbours. The last two passes need to see those joins.
+written, and ops are joined to their neighbours. The last three passes need to see those joins.
 A rule marks what may legally fuse, and lowering decides whether that pays.
 """
 
@@ -14,18 +14,18 @@ from jaxdnn._accelerate.rules.deferred_gradient import activation_gradient, bias
 from jaxdnn._accelerate.rules.dense import dense, is_large_half_product
 from jaxdnn._accelerate.rules.emitted_moments import emitted_moments
 from jaxdnn._accelerate.rules.epilogue import epilogue
-from jaxdnn._accelerate.rules.growing_concatenation import growing_concatenation
 from jaxdnn._accelerate.rules.hard_sigmoid import hard_sigmoid
 from jaxdnn._accelerate.rules.layer_norm import layer_norm
 from jaxdnn._accelerate.rules.layout import LAYOUT
 from jaxdnn._accelerate.rules.leftovers import unfused_reader, why_left
 from jaxdnn._accelerate.rules.norm import norm
 from jaxdnn._accelerate.rules.norm_input import norm_input
+from jaxdnn._accelerate.rules.norm_pool import norm_max_pool, norm_resample
 from jaxdnn._accelerate.rules.pool import pool
 from jaxdnn._accelerate.rules.pool_skip import pool_skip
 from jaxdnn._accelerate.rules.prologue import function_prologue, norm_prologue
 from jaxdnn._accelerate.rules.resize import resize
-from jaxdnn._accelerate.rules.resize_concat import resize_concat
+from jaxdnn._accelerate.rules.sections import SECTIONS
 from jaxdnn._accelerate.rules.shortcut import shortcut
 from jaxdnn._accelerate.rules.upsampling import upsampled_convolution
 
@@ -38,10 +38,17 @@ _NARROWED = Pass([dense], works_on=is_large_half_product)
 FUSE = Pass([epilogue])
 _JOIN = Pass(
     [
-        *(conv_norm, norm_prologue, function_prologue, shortcut, norm_input),
-        *(resize_concat, growing_concatenation, pool_skip, unfused_reader),
+        conv_norm,
+        norm_prologue,
+        function_prologue,
+        shortcut,
+        norm_input,
+        norm_max_pool,
+        norm_resample,
+        pool_skip,
+        unfused_reader,
     ]
 )
 _EMIT = Pass([emitted_moments], works_on=lambda eqn: eqn.primitive.name == "jaxdnn_moments")
 _DEFER = Pass([bias_gradient, activation_gradient, gate_gradient])
-PASSES = _RECOGNISE, _NARROWED, LAYOUT, FUSE, _JOIN, _EMIT, _DEFER
+PASSES = _RECOGNISE, _NARROWED, LAYOUT, FUSE, _JOIN, _EMIT, _DEFER, SECTIONS

@@ -1,7 +1,7 @@
-"""The gradient of a block's last ReLU is taken by the next data gradient, from the bit mask.
+"""The gradient of a ReLU that has a bit mask is taken by the next data gradient.
 
-The norm's backward pass would write the gated gradient once more, for the residual and for its own
-second pass. Now it gets that as it is.
+The norm's backward pass would write the gated gradient once more, for a residual and for its own
+second pass. This way it gets that as it is.
 """
 
 from dataclasses import replace
@@ -26,7 +26,9 @@ def _deferring(node: Node, y: Node) -> Call:
     call, is_joined = node.params["call"], node.op == "jaxdnn_conv_batch_norm"
     spec = call.spec.norm.spec if is_joined else call.spec
     require(not (spec.frozen or call.implementation or call.instances) and spec.axes == (-1,))
-    require([step.value.op for step in spec.epilogue] == ["add", "relu"] and spec.takes_mask(y))
+    *before, last = ["", *(step.value.op for step in spec.epilogue)]
+    require(before[1:] in ([], ["add"]) and last in ("relu", "clipped_relu"))
+    require(is_joined or spec.takes_mask(y))
     spec = replace(spec, defers_gate=True)
     spec = call.spec.with_norm(spec) if is_joined else spec
     return replace(call, spec=spec, results=(*call.results, BIT.label))
@@ -34,13 +36,15 @@ def _deferring(node: Node, y: Node) -> Call:
 
 def gate_gradient(root: Node, graph: Graph) -> Match:
     conv = Producer(root, graph)
-    require(conv.result is root and conv.op.name == "conv" and conv.is_dense_convolution)
+    require(conv.result is root and conv.op.name == "conv" and conv.is_half_convolution)
     spec, y = conv.call.spec, conv.operands["x"]
-    require(spec.is_pointwise and spec.prologue.whole.value is Z and outgrows_the_chip(y))
+    require(spec.is_pointwise or (spec.is_depthwise and not __import__("os").environ.get("NOGATE")))
+    require(spec.prologue.whole.value is Z and outgrows_the_chip(y))
     require(graph.readers[y] == {conv.node} and conv.node.args.count(y) == 1)
     require(y.op == "get" and y.params["index"] == 0)
     norm = y.args[0]
     require(norm.op in ("jaxdnn_batch_norm", "jaxdnn_conv_batch_norm"))
+    require(not norm.params["call"].sections)
     call = _deferring(norm, y)
     require(call.batch_ndim == conv.call.batch_ndim)
 

@@ -1,4 +1,8 @@
-"""`f(op * scale + bias + residual)` becomes one call, for any element-wise function `f`."""
+"""`f(op * scale + bias + residual)` becomes one call, for any element-wise function `f`.
+
+That may read one more tensor, as a gate does, or a residual after the activation. And it may give
+a float32 residual stream, beside the half-precision copy that the next layer reads.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,17 +13,24 @@ import jax.numpy as jnp
 
 from jaxdnn._accelerate.algebra import polynomial as poly
 from jaxdnn._accelerate.algebra.expansion import Expansion, keeps_precision, spine, unwritten
-from jaxdnn._accelerate.algebra.expressions import Builder, functions, is_elementwise, sample_axes
+from jaxdnn._accelerate.algebra.expressions import (
+    Builder,
+    functions_of_several,
+    is_elementwise,
+    sample_axes,
+)
 from jaxdnn._accelerate.algebra.places import place_of
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, View, part, require, varying_axes
 from jaxdnn._accelerate.graph.rewriting import Match
 from jaxdnn._accelerate.graph.templates import activations
 from jaxdnn._accelerate.rules.producer import Producer
-from jaxdnn._fusion.chain import Chain, unused
+from jaxdnn._fusion.chain import Chain, Step, unused
 from jaxdnn._fusion.evaluation import hoist
-from jaxdnn._fusion.expression import Z, tensor
+from jaxdnn._fusion.expression import WIDE, Expression, Z, tensor
 from jaxdnn._fusion.peeling import as_fixed, has_arithmetic_by_channel
 from jaxdnn._ops.arguments import like, wide_type
+
+_STREAM = "stream" + WIDE
 
 
 class _Ending(NamedTuple):
@@ -28,6 +39,7 @@ class _Ending(NamedTuple):
     z: Node
     inside: set[Node]
     named: Chain | None  # A named activation or nothing, and `None` for any other function.
+    other: Node | None = None  # A second tensor that it reads.
 
     def describe(self) -> str:
         return "the function" if self.named is None else str(self.named or "the arithmetic")
@@ -40,8 +52,11 @@ def _endings(root: Node) -> Iterator[_Ending]:
     if root.op == "convert_element_type" and root.args[0].dtype == wide_type(root.dtype):
         for activation, z, inside in activations(root.args[0]):
             yield _Ending(z, inside | {root}, activation.chain)
-    for z, inside in functions(root):
-        yield _Ending(z, inside, None)
+    found = [*functions_of_several(root)]
+    yield from (_Ending(z, inside, None) for z, others, inside in found if not others)
+    yield from (
+        _Ending(z, inside, None, *others) for z, others, inside in found if len(others) == 1
+    )
 
 
 def _readings(root: Node, graph: Graph) -> Iterator[tuple[_Ending, Node, Node | None, Producer]]:
@@ -55,15 +70,32 @@ def _readings(root: Node, graph: Graph) -> Iterator[tuple[_Ending, Node, Node | 
         for y, residual in splits:
             for x in spine(y):
                 try:
-                    yield ending, y, residual and _as_stored(residual, root), Producer(x, graph)
+                    yield ending, y, residual, Producer(x, graph)
                 except NoMatch:
                     continue
 
 
-def _as_stored(residual: Node, root: Node) -> Node:
-    """A kernel reads a residual in the type that it writes, and widens it itself."""
-    is_widened = keeps_precision(residual, root.dtype) and residual.args[0].dtype == root.dtype
-    return residual.args[0] if is_widened else residual
+def _as_stored(value: Node, dtype: Any) -> Node:
+    """A kernel reads a tensor in the type that it writes, and widens it itself."""
+    is_widened = keeps_precision(value, dtype) and value.args[0].dtype == dtype
+    return value.args[0] if is_widened else value
+
+
+def _narrow_copies(root: Node, producer: Producer) -> list[Node]:
+    """If `root` is a wide stream that a convolution can write: its casts to that op's type."""
+    dtype = producer.result.dtype
+    if not (producer.is_dense_convolution and root.dtype == wide_type(dtype)):
+        return []
+    readers = filter(None, producer.graph.readers[root])
+    return [r for r in readers if r.op == "convert_element_type" and r.dtype == dtype]
+
+
+def _in_steps(function: Expression) -> Chain:
+    """A last sum with a tensor is a step of its own, which more kernels know."""
+    for first, second in (function.args, function.args[::-1]) * (function.op == "add"):
+        if second.op == "tensor" and first is not Z and not Step(first).reads("tensor"):
+            return Chain.of(first, Z + second)
+    return Chain.of(function)
 
 
 def epilogue(root: Node, graph: Graph) -> Match:
@@ -112,23 +144,36 @@ def _fused(
     require(root is not producer.value)
     shape, e = producer.result.shape, Expansion(y, producer.value)
     builder = Builder(producer.operands, shape[0], shape[-1], root.dtype)
-    of_residual = unused("residual", producer.operands)
-    more = _affine(e, producer, builder) + Chain.of(*[Z + tensor(of_residual)] * bool(residual))
-    require(root.shape == y.shape and (more or ending.inside))
-    uncast = {} if root.dtype == producer.result.dtype else _narrow_input(producer, root.dtype)
+    copies = _narrow_copies(root, producer)
+    dtype = producer.result.dtype if copies else root.dtype
+    tensors: dict[str, Node] = {}
+
+    def read(value: Node) -> Expression:
+        value = _as_stored(value, dtype)
+        require(value.dtype in (dtype, root.dtype), "its residual has another type")
+        name = unused("residual" + WIDE * (value.dtype != dtype), [*producer.operands, *tensors])
+        tensors[name] = value
+        return tensor(name)
+
+    more = _affine(e, producer, builder)
+    require(root.shape == y.shape and (more or residual or ending.inside))
+    uncast = {} if dtype == producer.result.dtype else _narrow_input(producer, dtype)
     require(not producer.call.instances, "the op is under a vmap over more than its batch")
     fixed = as_fixed(spec.epilogue + Chain(tuple(step for step in more if not step.is_by_sample)))
     require(fixed and not fixed.activation, f"the op ends with {spec.epilogue} already")
     inside = e.made_from_x() | ending.inside | {ending.z, *view.steps, producer.result}
     absorbed = unwritten(root, inside, set(), graph)
-    require(residual not in inside)
-    require(not residual or residual.dtype == root.dtype, "its residual has another type")
+    more += Chain.of(Z + read(residual)) if residual else Chain()
     if ending.named is None:
-        require(_is_written(root, graph), "XLA merges it into the op that reads it")
-        more += Chain.of(builder.function(root, ending.z, *_axes(producer, root.shape)))
+        require(copies or _is_written(root, graph), "XLA merges it into the op that reads it")
+        others = {ending.other: read(ending.other)} if ending.other else {}
+        more += _in_steps(builder.function(root, ending.z, *_axes(producer, root.shape), others))
     else:
         more += ending.named
-    require(all(step.value is not Z for step in more))
+    require(inside.isdisjoint(tensors.values()) and all(step.value is not Z for step in more))
+    if copies:
+        require(tensors and len(producer.call.results) == 1)
+        more += Chain.emit(_STREAM)
     refusal = spec.refusal(spec.epilogue + more)
     require(not refusal, refusal)
     # All of a call's results vary alike under `shard_map`, so its others must do so already.
@@ -136,7 +181,7 @@ def _fused(
     require(alike, "it varies over more of the mesh than the op's statistics")
 
     sources = producer.operands | {name: node for node, name in builder.leaves.items()}
-    sources |= {of_residual: residual} if residual else {}
+    sources |= tensors
     if has_arithmetic_by_channel(more):
         # One kernel can then do all of a small layer.
         uncast |= _before_its_cast(producer, "w", jnp.float32)
@@ -151,17 +196,19 @@ def _fused(
         if is_constant:  # XLA does that arithmetic once, while it compiles.
             chain, operands = hoist(chain, operands, like(shape[-1:], wide_type(root.dtype)))
         operands |= {name: cast.forward(operands[name]) for name, cast in uncast.items()}
-        if residual:
-            operands[of_residual] = view.backward(
-                jnp.reshape(operands[of_residual], producer.value.shape)
-            )
+        for name in tensors:
+            operands[name] = view.backward(jnp.reshape(operands[name], producer.value.shape))
         fused = replace(spec, epilogue=spec.epilogue + chain)
-        first, *rest = producer.op.bind(
-            call, producer.op.varying_alike(operands), spec=fused
-        ).values()
-        return [view.forward(first).reshape(root.shape), *rest]
+        results = (*call.results, *[_STREAM] * bool(copies))
+        out = producer.op.bind(
+            call, producer.op.varying_alike(operands), spec=fused, results=results
+        )
+        as_root = lambda array: view.forward(array).reshape(root.shape)
+        return [as_root(v) if n in (results[0], _STREAM) else v for n, v in out.items()]
 
     whole = Node("fused", sources.values(), run=run, origin=producer.node)
+    if copies:
+        return Match(part(whole, 1), absorbed, {copy: part(whole, 0) for copy in copies})
     return Match(part(whole, 0), absorbed, producer.other_results(whole))
 
 

@@ -75,7 +75,7 @@ def unfused_reader(root: Node, graph: Graph) -> Match:
             elif not is_elementwise(root):
                 why = "it is not one of the element-wise operations that kernels know"
             elif len(tensors) > 1:
-                why = "another tensor can only be a residual, before the activation"
+                why = "it reads too many other tensors, or one that comes later"
             else:
                 why = "a value on the way has other readers"
             if not producer.call.notes:

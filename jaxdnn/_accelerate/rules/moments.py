@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxdnn._accelerate.graph.nodes import Graph, Node, require
 from jaxdnn._accelerate.rules.producer import Producer
-from jaxdnn._ops.norm.definition import group_means, merge_moments
+from jaxdnn._ops.norm.definition import NormSpec, group_means, merge_moments
 from jaxdnn._ops.norm.moments import moments
 
 _MOST_BYTES_ON_CHIP = 2**25  # In the shared memory and the L2 cache of an H100.
@@ -29,12 +29,17 @@ def outgrows_the_chip(x: Node) -> bool:
     return x.size * x.dtype.itemsize > _MOST_BYTES_ON_CHIP
 
 
-def _moments_of(x: Node, by_sample: bool, tracked: bool, graph: Graph) -> Node:
+def sections_of(x: Node) -> list[Node]:
+    is_joined = x.op == "concatenate" and x.params["dimension"] == len(x.shape) - 1
+    return [arg for arg in x.args if arg.size] if is_joined else [x]
+
+
+def moments_of(x: Node, by_sample: bool, tracked: bool, graph: Graph) -> Node:
     """Each channel is measured once, however many concatenations it goes through."""
     key = moments, x, by_sample, tracked
     if key not in graph.recipes:
-        if x.op == "concatenate" and x.params["dimension"] == len(x.shape) - 1:
-            args = [_moments_of(arg, by_sample, tracked, graph) for arg in x.args if arg.size]
+        if (sections := sections_of(x)) != [x]:
+            args = [moments_of(section, by_sample, tracked, graph) for section in sections]
             run: Any = lambda *each: [jnp.concatenate(parts, -1) for parts in zip(*each)]
         else:
             args, run = [x], partial(moments, by_sample=by_sample, tracked=tracked)
@@ -42,17 +47,18 @@ def _moments_of(x: Node, by_sample: bool, tracked: bool, graph: Graph) -> Node:
     return graph.recipes[key]
 
 
+def pooled(spec: NormSpec, own: list[Array]) -> tuple[Array, Array]:
+    """A norm's mean and variance, from those that `moments` gives."""
+    mean, var = own
+    if spec.groups:
+        mean, var = merge_moments(mean, var, partial(group_means, groups=spec.groups))
+    if spec.axis_name:
+        mean, var = merge_moments(mean, var, partial(lax.pmean, axis_name=spec.axis_name))
+    return mean, var
+
+
 def statistics_of(norm: Producer, tracked: bool) -> Node:
     """A recipe for its mean and variance."""
     spec = norm.call.spec
-
-    def pooled(own: list[Array]) -> tuple[Array, Array]:
-        mean, var = own
-        if spec.groups:
-            mean, var = merge_moments(mean, var, partial(group_means, groups=spec.groups))
-        if spec.axis_name:
-            mean, var = merge_moments(mean, var, partial(lax.pmean, axis_name=spec.axis_name))
-        return mean, var
-
-    own = _moments_of(norm.operands["x"], bool(spec.groups), tracked, norm.graph)
-    return Node("recognised", [own], run=pooled, origin=norm.node)
+    own = moments_of(norm.operands["x"], bool(spec.groups), tracked, norm.graph)
+    return Node("recognised", [own], run=partial(pooled, spec), origin=norm.node)

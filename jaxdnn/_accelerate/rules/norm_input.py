@@ -12,17 +12,22 @@ from jax import Array
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, part, require
 from jaxdnn._accelerate.graph.rewriting import Match, Redirecting
 from jaxdnn._accelerate.rules.emitted_moments import emitter_of
-from jaxdnn._accelerate.rules.moments import outgrows_the_chip, statistics_of, training_norm
+from jaxdnn._accelerate.rules.moments import (
+    outgrows_the_chip,
+    sections_of,
+    statistics_of,
+    training_norm,
+)
 from jaxdnn._accelerate.rules.producer import Producer
 from jaxdnn._accelerate.rules.shortcut import handing_on, has_later_readers
 
 
 def _known_statistics(norm: Producer) -> list[Node]:
     x = norm.operands["x"]
-    with contextlib.suppress(NoMatch):
-        require(outgrows_the_chip(x))
-        emitter_of(x, bool(norm.call.spec.groups), norm.graph)
-        return [statistics_of(norm, tracked=False)]
+    for section in sections_of(x) * outgrows_the_chip(x):
+        with contextlib.suppress(NoMatch):
+            emitter_of(section, bool(norm.call.spec.groups), norm.graph)
+            return [statistics_of(norm, tracked=False)]
     return []
 
 

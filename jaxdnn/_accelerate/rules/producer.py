@@ -7,6 +7,14 @@ from jaxdnn._core.call import Call
 from jaxdnn._core.op import OPS
 
 
+def result_of(op: Node, name: str, graph: Graph) -> Node | None:
+    """That result of a jaxdnn op, if it is used."""
+    results = op.params["call"].results
+    if len(results) == 1:
+        return op if results == (name,) else None
+    return next((r for r in graph.readers[op] if r and results[r.params["index"]] == name), None)
+
+
 class Producer:
     """The call whose main result, perhaps transposed, is `value`. Its op takes an epilogue."""
 
@@ -17,7 +25,9 @@ class Producer:
             node = node.args[0]
         require(node.eqn and node.eqn.primitive in OPS)
         self.node, self.op, call = node, OPS[node.eqn.primitive], node.params["call"]
-        require(hasattr(call.spec, "refusal") and call.results[0] in ("x", "y"))
+        require(
+            hasattr(call.spec, "refusal") and call.results[0] in ("x", "y") and not call.sections
+        )
         self.operands = dict(zip(call.operands, node.args))
 
     @property

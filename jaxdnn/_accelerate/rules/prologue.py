@@ -9,18 +9,19 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from jax import Array, lax
+from jax import Array
 
 from jaxdnn._accelerate.algebra.expansion import keeps_precision, unwritten
 from jaxdnn._accelerate.algebra.expressions import Builder, functions, is_elementwise
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, View, require
 from jaxdnn._accelerate.graph.rewriting import Match, Redirecting
 from jaxdnn._accelerate.rules.conv_norm import joins_its_convolution
+from jaxdnn._accelerate.rules.dissolving import Dissolved
 from jaxdnn._accelerate.rules.moments import outgrows_the_chip, statistics_of, training_norm
 from jaxdnn._accelerate.rules.producer import Producer
 from jaxdnn._accelerate.rules.shortcut import handing_on, has_later_readers
-from jaxdnn._fusion.chain import Chain, unused
-from jaxdnn._fusion.expression import Z, channel, sample
+from jaxdnn._fusion.chain import Chain
+from jaxdnn._fusion.expression import Z
 from jaxdnn._ops.sample_sum import sample_sum
 
 
@@ -28,7 +29,7 @@ def _convolution(root: Node, graph: Graph) -> tuple[Producer, View]:
     """One that is free to take a prologue, and the way to its input."""
     require(root.op == "jaxdnn_conv")
     conv = Producer(root, graph)
-    require(conv.is_dense_convolution and not conv.call.spec.prologue)
+    require(conv.is_half_convolution and not conv.call.spec.prologue)
     require(graph.readers[conv.operands["x"]] == {root})
     view = View(conv.operands["x"], graph)
     require(len(graph.readers[view.source]) == 1)
@@ -64,7 +65,8 @@ def _function_of(
     require((z.shape, z.dtype) == (value.shape, value.dtype))
     unwritten(value, inside, set(), conv.graph)
     builder = Builder(taken, x.shape[0], x.shape[-1], value.dtype)
-    batch_axis = view.axis_of_source(0) if conv.call.batch_ndim == 1 else None
+    by_sample = conv.call.batch_ndim == 1 and conv.is_dense_convolution
+    batch_axis = view.axis_of_source(0) if by_sample else None
     function = builder.function(value, z, view.axis_of_source(-1), batch_axis)
     return Chain() if function is Z else Chain.of(function), builder
 
@@ -87,7 +89,6 @@ def function_prologue(root: Node, graph: Graph) -> Match:
 
 
 def norm_prologue(root: Node, graph: Graph) -> Match:
-    """The norm becomes its statistics, a little arithmetic on those, and an affine map."""
     conv, view = _convolution(root, graph)
     for y, inside in [(view.source, set[Node]()), *functions(view.source)]:
         with contextlib.suppress(NoMatch):
@@ -107,6 +108,8 @@ def _sum_by(reader: Node | None, graph: Graph) -> Node:
 
 def _pays(z: Node, conv: Producer) -> bool:
     """Under a window, the prologue and its adjoint cost the products more than the norm takes."""
+    if conv.call.spec.is_depthwise and __import__("os").environ.get("DWNORM"):
+        return outgrows_the_chip(z) and all(a.stride == 1 for a in conv.call.spec.axes)
     return conv.call.spec.is_pointwise and (outgrows_the_chip(z) or z.op == "concatenate")
 
 
@@ -116,32 +119,22 @@ def _dissolved(norm: Producer, inside: set[Node], conv: Producer, view: View) ->
     require(y is norm.result and not spec.epilogue.batched and _pays(z, conv))
     require(not joins_its_convolution(y, graph))
     require(view.axis_of_source(-1) == len(z.shape) - 1)
-    require(not spec.groups or (conv.call.batch_ndim == 1 and view.axis_of_source(0) == 0))
+    require(
+        not spec.groups
+        or (conv.is_dense_convolution and conv.call.batch_ndim == 1 and view.axis_of_source(0) == 0)
+    )
     sums = [_sum_by(reader, graph) for reader in graph.readers[y] - inside] if inside else []
-    own = [name for name in norm.operands if name != "x"]
-    chain, names = spec.epilogue.apart_from(conv.operands)
-    gain, offset = (unused(name, [*conv.operands, *chain.operands]) for name in ("gain", "offset"))
-    leaf = sample if spec.groups else channel
-    chain = Chain.of(Z * leaf(gain), Z + leaf(offset)) + chain
+    dissolved = Dissolved(norm, conv.operands)
+    chain = dissolved.chain
     function, builder = _function_of(y, inside, conv, view, [*conv.operands, *chain.operands])
-
-    def affine(statistics: tuple[Array, Array], *values: Array) -> dict[str, Array]:
-        (mean, var), given = statistics, dict(zip(own, values))
-        factor = lax.rsqrt(var + spec.eps) * given.get("scale", 1)
-        operands = {gain: factor, offset: given.get("bias", 0) - mean * factor}
-        return operands | {new: given[old] for old, new in names.items()}
-
-    def results(pair: tuple[Array, Array]) -> list[Any]:
-        known = dict(zip(("mean", "var"), pair if spec.tracked else lax.stop_gradient(pair)))
-        return [known.get(name) for name in norm.call.results]
 
     def total(node: Node, z: Array, operands: dict[str, Array]) -> Array:
         return sample_sum(chain, z, operands).astype(node.dtype)
 
     statistics = statistics_of(norm, tracked=True)
-    of_norm = Node("joined", [statistics, *(norm.operands[name] for name in own)], run=affine)
+    of_norm = dissolved.operands(statistics)
     arrays = lambda operands, *values: operands | _arrays(builder, *values)
     recipe = _starting_with(conv, view, chain + function, z, [of_norm, *builder.leaves], arrays)
-    others = norm.other_results(Node("joined", [statistics], run=results))
+    others = dissolved.other_results(statistics)
     others |= {node: Node("joined", [z, of_norm], run=partial(total, node)) for node in sums}
     return Match(recipe, {norm.node, norm.result, *inside}, others)

@@ -12,6 +12,7 @@ _TILE_COLUMNS, _TILE_DEPTH_BYTES, _TILE_ELEMENTS = 64, 128, 128 * 128
 # Of the floor's rates.
 _SHARE_OF_ARITHMETIC, _SHARE_WHEN_NARROW, _SHARE_WITH_GROUPS = 0.9, 0.75, 0.33
 _SHARE_IN_TF32_WEIGHT_GRADIENTS = 0.6
+_SHARE_WHEN_COMPILED = 0.7  # It compiles a slower kernel for any activation but a ReLU.
 _SHARES_WHEN_UNEVEN = dict(y=0.9, x=0.75, w=0.9)  # If the stride does not divide the window.
 
 
@@ -53,6 +54,11 @@ def _in_its_kernel(device: Device, problem: Problem, restated: Problem) -> float
 
 
 def microseconds(device: Device, problem: Problem) -> float:
+    activations = {step.value.op for step in problem.spec.epilogue if step.kind == "activation"}
+    return _with_a_relu(device, problem) / (_SHARE_WHEN_COMPILED if activations - {"relu"} else 1)
+
+
+def _with_a_relu(device: Device, problem: Problem) -> float:
     spec = problem.spec
     if spec.is_depthwise or (spec.is_pointwise and problem.fills_vectors):
         return max(_multiplying(device, problem), _copying(device, problem))

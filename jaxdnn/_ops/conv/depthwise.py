@@ -37,6 +37,10 @@ def plane(problem: Problem) -> window.Window | None:
     return tuple(rest) if is_flat and problem.dtype.itemsize < 8 else None
 
 
+def needs_no_rewrite(problem: Problem) -> bool:
+    return not any(step(problem.spec) for step in _STEPS)
+
+
 def kernel(
     name: str,
     slowness: Callable[[Problem], float | None],
@@ -63,10 +67,8 @@ def kernel(
         return Solver(site, partial(checked, site)).rewritten(problem, a, _STEPS)
 
     def refusal(problem: Problem, epilogue: Chain) -> str:
-        keeps_channels = (
-            problem.spec.inputs == problem.spec.outputs and problem.spec.inputs % QUAD == 0
-        )
-        return specialised.refusal(epilogue, sums=sums * keeps_channels)
+        as_it_is = needs_no_rewrite(problem)
+        return specialised.refusal(epilogue, sums=sums * as_it_is, mask=as_it_is)
 
     return ConvKernel(name, estimate, refusal, run)
 
@@ -97,7 +99,8 @@ def run_with_epilogue(
     launch = Launch(
         template, problem.dtype, constants, {**arrays, **fields}, blocks, [threads], adding
     )
-    operands, result = {source: a[source], "w": a.w}, specialised.result_of(problem)
+    operands = {name: a[name] for name in (source, "w", *problem.spec.prologue.operands)}
+    result = specialised.result_of(problem)
     return specialised.run_with_epilogue(
         site, TARGETS[problem.result], launch, fused, operands, a, result, partials
     )

@@ -23,6 +23,7 @@ from jax.interpreters import ad
 from jaxdnn._core.call import Arrays, Call
 from jaxdnn._core.derivatives import Multilinear, cotangents
 from jaxdnn._core.op import Op
+from jaxdnn._core.sections import whole
 from jaxdnn._fusion import adjoint
 from jaxdnn._fusion.chain import Chain, Step, unused
 from jaxdnn._fusion.evaluation import hoist
@@ -52,6 +53,10 @@ def _bias_of(chain: Chain) -> str:
 
 
 class FusedRules(Multilinear):
+    def install(self) -> None:
+        super().install()
+        self.producers["y"].rules_take_sections = lambda call: not call.widths("y")
+
     def jvp(self, name: str, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         if Y_SUM in call.results:
             return self._with_y_sum_apart(call, args, moving)
@@ -175,7 +180,9 @@ class FusedRules(Multilinear):
         primal = unused("primal", known)
         known[primal] = args[source]
         chain = adjoint.tangent(prologue, tangents, primal) if prologue else prologue
-        direction = moving[source] if source in moving else jnp.zeros_like(args[source])
+        direction = (
+            moving[source] if source in moving else jax.tree.map(jnp.zeros_like, args[source])
+        )
         operands = {source: direction, "w": args.w, **{n: known[n] for n in chain.operands}}
         spec, results = replace(call.spec.bare, prologue=chain), (name, *chain.whole.results)
         return self.producers[name].bind(call, operands, spec=spec, results=results)
@@ -204,7 +211,7 @@ class FusedRules(Multilinear):
 
         seed = seeds.pop(name, None)
         if seed is None:
-            some = given[source]
+            some = whole(given[source])
             some = ad.instantiate_zeros(ad.Zero(some.aval)) if source in unknown else some
             leading = some.shape[: self.producers[name].leading_ndim(call, name)]
             seed = jnp.zeros_like(some, shape=spec.shape(name, leading))

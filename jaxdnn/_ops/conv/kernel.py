@@ -8,6 +8,7 @@ from functools import partial
 
 from jax import Array
 
+from jaxdnn._core import sections
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.candidate import Candidate
 from jaxdnn._core.errors import Unsupported
@@ -38,7 +39,7 @@ def _in_xla(site: Site, step: Step, z: Array, a: Arrays) -> tuple[Array, dict[st
 
 def _pass_in_xla(site: Site, step: Step, problem: Problem, name: str) -> float:
     """The microseconds of a pass over tensors that are like the problem's of this name."""
-    arrays = 1 + len(step.reads("tensor")) + (step.changes_its_tensor or bool(step.emits))
+    arrays = 1 + step.full_arrays + step.changes_its_tensor
     instructions = program_of(step).instructions * math.prod(problem.shape(name))
     copying = site.device.copying(arrays * problem.bytes_of(name))
     return max(copying, _SLOWNESS_OF_XLA * site.device.issuing(instructions))
@@ -89,16 +90,37 @@ class ConvKernel:
     is_self_contained: bool = False
     prologue_refusal: Callable[[Problem], str] = lambda problem: "it takes no prologue"
     can_sum_y: Callable[[Problem], bool] = lambda problem: False
+    takes_sections: Callable[[Problem], bool] = lambda problem: False
 
     def candidate(self, result: str) -> Candidate:
         run, estimate = partial(self._run, result), partial(self._estimate, result)
-        return Candidate(self.platform, self.implementation, run, estimate, self.name)
+        return Candidate(
+            self.platform, self.implementation, run, estimate, self.name, takes_sections=True
+        )
 
     def _problem(self, result: str, site: Site, spec: ConvSpec, a: Arrays) -> Problem:
         """What a prologue emits is left to XLA. So far that is only its own input."""
         problem = Problem.of(result, spec, a).starting_with(spec.prologue.only(()))
         sums_y = {"w", Y_SUM} <= {*site.call.results} and self.can_sum_y(problem)
-        return problem.ending_with(spec.epilogue.only(site.call.results))._replace(sums_y=sums_y)
+        problem = problem.ending_with(spec.epilogue.only(site.call.results))._replace(sums_y=sums_y)
+        if not site.call.sections:
+            return problem
+        of_x = site.call.widths("x") if result == "x" else sections.widths_of(a.x)
+        return problem._replace(x_sections=of_x, y_sections=site.call.widths("y") * (result == "y"))
+
+    def _as_stored(self, site: Site, problem: Problem) -> Problem:
+        """With just the sections that the kernel reads and writes. XLA copies the others."""
+        if not (problem.x_sections or problem.y_sections):
+            return problem
+        if site.call.instances or not self.takes_sections(problem):
+            return problem.with_whole("xy")
+        epilogue = problem.spec.epilogue
+        is_whole = (
+            self.refusal(problem, epilogue)
+            or program_of(epilogue.whole).wide
+            or epilogue.whole.reads("bit")
+        )
+        return problem.with_whole(problem.result) if is_whole else problem
 
     def _estimate(self, result: str, site: Site, spec: ConvSpec, types: Arrays) -> float | None:
         spec, types = _after_known_prologue(result, spec, types)
@@ -107,11 +129,11 @@ class ConvKernel:
     def _placing_prologue(self, site: Site, problem: Problem) -> tuple[float | None, str]:
         """The time, and the reason if XLA is to run the prologue."""
         prologue = problem.spec.prologue
-        apart = self._microseconds(site, problem.starting_with(Chain()))
         if not prologue:
-            return apart, ""
+            return self._microseconds(site, problem), ""
+        source = SOURCES[problem.result]
+        apart = self._microseconds(site, problem.starting_with(Chain()).with_whole(source))
         if apart is not None and self.platform != "cpu":
-            source = SOURCES[problem.result]
             apart += _pass_in_xla(site, prologue.whole, problem, source) + LAUNCH_MICROSECONDS
         if reason := self.prologue_refusal(problem):
             return apart, reason
@@ -123,9 +145,14 @@ class ConvKernel:
 
     def _microseconds(self, site: Site, problem: Problem) -> float | None:
         taken, rest, _ = peel(problem.spec.epilogue, partial(self.refusal, problem))
-        microseconds = self.estimate(site, problem.ending_with(taken))
+        stored = self._as_stored(site, problem)
+        microseconds = self.estimate(site, stored.ending_with(taken))
         if microseconds is None or self.platform == "cpu":
             return microseconds
+        for name in (name for name in "xy" if stored.widths(name) != problem.widths(name)):
+            microseconds += (
+                site.device.copying(2 * problem.bytes_of(name)) + LAUNCH_MICROSECONDS / 2
+            )
         if Y_SUM in site.call.results and not problem.sums_y:
             microseconds += site.device.copying(problem.bytes_of("y"))
         if rest:
@@ -140,11 +167,23 @@ class ConvKernel:
         reason = self._placing_prologue(site, problem)[1] if problem.spec.prologue else ""
         prologue = spec.prologue.only(site.call.results).whole
         prologue = prologue if reason else replace(prologue, value=Z)  # Just what it emits.
-        value, early = _in_xla(site, prologue, a[source], a)
-        a = Arrays(a)
+        a, early = Arrays(a), dict.fromkeys(prologue.copies, a[source])
+        if (prologue := prologue.only(prologue.results.keys() - early)) != Step():
+            value, results = _in_xla(site, prologue, sections.whole(a[source]), sections.joined(a))
+            early |= results
         if reason:
             site.notes.append(f"XLA runs the prologue, since {reason}")
-            problem, a[source] = problem.starting_with(Chain()), value
+            problem = problem.starting_with(Chain()).with_whole(source)
+            a[source] = value
+        if site.call.sections:
+            problem = self._as_stored(site, problem)
+            like_result = problem.spec.epilogue.whole.reads("tensor")
+            for name, array in a.items():
+                a[name] = sections.cut(
+                    array, problem.widths(result if name in like_result else name)
+                )
+            if problem.x_sections or problem.y_sections:
+                site.notes.append("it needs no concatenation or split")
         if "w" in a and not self.is_self_contained:
             a["w"] = a.w.astype(problem.dtype)
             # With the channels first, the caller's weight is the transposed one.

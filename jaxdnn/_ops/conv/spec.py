@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from jax import lax
 
-from jaxdnn._core.call import Arrays
+from jaxdnn._core.call import Arrays, Widths
 from jaxdnn._core.device import Device
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._ops.window import Window
@@ -95,6 +95,8 @@ class Problem(NamedTuple):
     dtype: Any
     channels_first: bool = False  # How the arrays lie in memory.
     sums_y: bool = False  # Whether a weight gradient's kernel also gives `Y_SUM`.
+    x_sections: Widths = ()  # The epilogue's tensors are stored as its result is.
+    y_sections: Widths = ()
 
     @staticmethod
     def of(result: str, spec: ConvSpec, a: Arrays) -> "Problem":
@@ -106,6 +108,12 @@ class Problem(NamedTuple):
 
     def ending_with(self, epilogue: Chain) -> "Problem":
         return self._replace(spec=replace(self.spec, epilogue=epilogue))
+
+    def widths(self, name: str) -> Widths:
+        return dict(x=self.x_sections, y=self.y_sections).get(name, ())
+
+    def with_whole(self, names: str) -> "Problem":
+        return self._replace(**{f"{name}_sections": () for name in names if name != "w"})
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.spec.shape(name, (self.batch,))
@@ -138,8 +146,7 @@ class Problem(NamedTuple):
     @property
     def traffic(self) -> int:
         """The bytes that it must read and write, the epilogue's too."""
-        step = self.spec.epilogue.whole
-        size = self.bytes_of("xwy" + self.result * (len(step.reads("tensor")) + len(step.emits)))
+        size = self.bytes_of("xwy" + self.result * self.spec.epilogue.whole.full_arrays)
         if self.result == "x":
             return size
         # A stride that is longer than the window skips a part of x.

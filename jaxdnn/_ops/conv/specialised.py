@@ -10,6 +10,7 @@ from jax import Array
 
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.device import Device
+from jaxdnn._core.sections import type_in
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import bit_mask
 from jaxdnn._fusion.chain import Chain, Step
@@ -58,6 +59,7 @@ def refusal(
     sums: int = 0,
     by_sample: bool = False,
     mask: bool = False,
+    wide: bool = False,
 ) -> str:
     """For a kernel that has registers and shared memory for so many of each."""
     found = program(epilogue, "y")
@@ -65,6 +67,8 @@ def refusal(
         return f"it emits at most {sums} sums" if sums else "it sums nothing by channel"
     if found.reads_mask and not mask:
         return "it reads no bit mask"
+    if found.wide and not wide:
+        return "all its tensors have one type"
     if found.is_by_sample and not by_sample:
         return "it takes no values by sample"
     if len(found.tensors) > tensors or len(found.results) > results:
@@ -97,7 +101,7 @@ def run_with_epilogue(
     samples: int = 1,
 ) -> dict[str, Array]:
     """`result` has the shape and the type of each tensor that the epilogue writes."""
-    operands, results = {**operands, **fused.operands(a)}, dict.fromkeys(fused.results, result)
+    operands, results = {**operands, **fused.operands(a)}, fused.written(result)
     if fused.writes_mask:
         results["mask"] = like(bit_mask.shape(result.shape, result.dtype), "uint8")
     if not fused.sums:
@@ -112,7 +116,9 @@ def run_with_epilogue(
 
 
 def result_of(problem: Problem) -> Any:
-    return like(problem.shape(problem.result), problem.dtype)
+    return type_in(
+        like(problem.shape(problem.result), problem.dtype), problem.widths(problem.result)
+    )
 
 
 def room_for_partials(site: Site, total: Any, least: int = 1) -> int:

@@ -36,9 +36,12 @@ class OnCpu(Kernels):
         return out | full
 
     def _takes_whole(self, masked: bool) -> Fixed | None:
-        if unless_plain_ending(self.spec.epilogue):
+        """For the backward pass, to which a residual after the activation makes no difference."""
+        chain = self.spec.epilogue
+        chain = chain[:1] if [step.kind for step in chain] == ["activation", "residual"] else chain
+        if unless_plain_ending(chain):
             return None
-        fixed = fixed_form(self.spec.epilogue)
+        fixed = fixed_form(chain)
         return fixed if not masked or fixed.activation.name == "relu" else None
 
     def normalise(self, stats: Small, epilogue: Chain | None) -> dict[str, Array]:

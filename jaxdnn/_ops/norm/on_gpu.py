@@ -6,13 +6,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxdnn._core import sections
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.site import Site
 from jaxdnn._fusion import adjoint, bit_mask
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.program import Program, program_of
 from jaxdnn._nvrtc.launch import Target
-from jaxdnn._nvrtc.parameters import Field, pointer, pointers, real
+from jaxdnn._nvrtc.parameters import Field, Value, in_sections, pointer, pointers, real, record
 from jaxdnn._ops import columns
 from jaxdnn._ops.arguments import like
 from jaxdnn._ops.norm.definition import NormSpec
@@ -49,10 +50,12 @@ class OnGpu(Kernels):
             for name, v in program.operands(self.a).items()
         }
 
-    def _fields(self, buffers: Mapping[str, Any], full: str, small: str) -> dict[str, Field]:
+    def _fields(self, buffers: Mapping[str, Any], first: str, small: str) -> dict[str, Field]:
         view, wide = self.view, self.view.statistic.dtype
+        each = lambda section, _: pointer("T", first + section)
         return {
-            **pointer_fields(buffers, full, small),
+            first: in_sections(sections.widths_of(buffers[first]), view.channels, each),
+            **pointer_fields(buffers, "", small),
             "eps": real(self.spec.eps, wide),
             "share": real(1 / (view.rows * view.pooled), wide),
         }
@@ -61,14 +64,15 @@ class OnGpu(Kernels):
         view, x = self.view, self.operands["x"]
         program = program_of(Step() if epilogue is None else epilogue.whole.emitting("y"))
         operands = self.operands | dict(stats) | self._operands_of(program)
-        results: dict[str, Any] = dict.fromkeys(program.results, x)
+        widths = () if program.streams or program.writes_mask else self.site.call.widths("y")
+        results = dict.fromkeys(program.results, sections.type_in(x, widths))
         results |= {} if stats else dict(mean=view.statistic, var=view.statistic)
         if program.writes_mask:
             results["mask"] = like(bit_mask.shape(self.a.x.shape, x.dtype), jnp.uint8)
         rereads = not stats and epilogue is not None
         work = self._work(program, passes=1, sums=not stats, ring=8, rereads=rereads)
         fields = self._fields(operands | results, "x", "scale bias mean var")
-        fields["epilogue"] = program.parameter("Epilogue")
+        fields["epilogue"] = program.in_sections(widths, view.channels)
         constants = dict(kMeasures=not stats)
         out = columns.run(
             self.site, FORWARD, "norm/norm", work, operands, results, constants, fields
@@ -85,17 +89,25 @@ class OnGpu(Kernels):
         program = program_of(prologue, adjoint.INPUT.label)
         operands = self.operands | dict(given, dy=view.full(dy)) | self._operands_of(program)
         ending = program_of(self.spec.ending(self.a).only(self.site.call.results) if dx else Step())
-        operands |= self._operands_of(ending)
+        widths = sections.widths_of(x)
+        operands |= {n: sections.cut(v, widths) for n, v in self._operands_of(ending).items()}
         full = [*["dx"] * dx, *program.results]
         small = [*["dscale", "dbias"] * sums, *program.sums, *ending.sums]
-        results = dict.fromkeys(full, x) | dict.fromkeys(small, view.statistic)
+        results = {name: sections.type_in(x, widths if name == "dx" else ()) for name in full}
+        results |= dict.fromkeys(small, view.statistic)
         rereads = sums and dx and not self.spec.frozen
         passes, meets = 2 + dx + ending.streams, sums or bool(ending.sums)
         work = self._work(program, passes, sums=meets, streams=2, rereads=rereads)
-        pointed_to = "x dy dx", "mean var scale bias offset slope dscale dbias"
+        pointed_to = "dy", "mean var scale bias offset slope dscale dbias"
         fields = self._fields(operands | results, *pointed_to)
         fields |= dict(sums=pointers("A", program.sums), prologue=program.parameter("Prologue"))
-        fields |= dict(dx_sums=pointers("A", ending.sums), epilogue=ending.parameter("Epilogue"))
+
+        def of_input(section: str, _: int) -> Value:
+            own = dict(x=pointer("T", f"x{section}"), dx=pointer("T", f"dx{section}" * dx))
+            return record("Input", **own, epilogue=ending.parameter("Epilogue", section=section))
+
+        fields["input"] = in_sections(widths, view.channels, of_input)
+        fields["dx_sums"] = pointers("A", ending.sums)
         constants = dict(kSums=sums, kFrozen=self.spec.frozen, kKeepsDz=keeps_dz)
         out = columns.run(
             self.site, BACKWARD, "norm/norm_grad", work, operands, results, constants, fields

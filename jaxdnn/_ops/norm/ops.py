@@ -6,6 +6,7 @@ from functools import partial
 from jax import Array
 
 from jaxdnn._core.call import Arrays
+from jaxdnn._core.candidate import Candidate
 from jaxdnn._core.derivatives import Backward
 from jaxdnn._core.op import Native, Op
 from jaxdnn._fusion import adjoint
@@ -31,11 +32,9 @@ def _tracked(spec: NormSpec) -> str:
 
 
 def _op(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> tuple[Op, Backward]:
-    forward: dict[tuple[str, str], Native] = {}
-    backward: dict[tuple[str, str], Native] = {}
-    for platform, kernels in (("cpu", OnCpu), ("cuda", OnGpu)):
-        forward[platform, "native"] = partial(natives.forward, kernels)
-        backward[platform, "native"] = partial(natives.backward, kernels)
+    forward: dict[tuple[str, str], Native] = {("cpu", "native"): partial(natives.forward, OnCpu)}
+    backward: dict[tuple[str, str], Native] = {("cpu", "native"): partial(natives.backward, OnCpu)}
+    on_gpu = lambda run: [Candidate("cuda", "native", partial(run, OnGpu), takes_sections=True)]
     if with_cudnn:
         forward["cuda", "cudnn"], backward["cuda", "cudnn"] = cudnn.forward, cudnn.backward
     op = Op(
@@ -43,6 +42,7 @@ def _op(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> tupl
         definition.forward,
         forward,
         batched=f"x where y mask {batched}",
+        candidates=on_gpu(natives.forward),
         independent=independent,
         sources=dict(mean="x where", var="x where"),
         outline=definition.outline,
@@ -54,6 +54,7 @@ def _op(name: str, batched: str, *, independent: bool, with_cudnn: bool) -> tupl
         op,
         definition.backward,
         backward,
+        candidates=on_gpu(natives.backward),
         saves=_saves,
         differentiable="y shortcut?",
         also=_tracked,

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -19,25 +20,29 @@ class Columns:
         if a.where is not None:
             raise Unsupported("it does not take `where`")
         self._axes, self._last = spec.axes, tuple(range(-len(spec.axes), 0))
-        self._moved = jnp.moveaxis(a.x, self._axes, self._last).shape
+        others = (size for axis, size in enumerate(a.x.shape, -a.x.ndim) if axis not in spec.axes)
+        self._moved = (*others, *(a.x.shape[axis] for axis in spec.axes))
         self.features = features = self._moved[-len(spec.axes) :]
-        self._parameter_shape = (len(a.x), *features) if spec.groups else features
-        self.samples, self.channels = len(a.x) if spec.groups else 1, math.prod(features)
+        self._parameter_shape = (a.x.shape[0], *features) if spec.groups else features
+        self.samples, self.channels = a.x.shape[0] if spec.groups else 1, math.prod(features)
         self.rows = a.x.size // (self.samples * self.channels)
         self.pooled = self.channels // spec.groups if spec.groups else 1  # Into one statistic.
         self.transposes = self._axes != self._last
         self.statistic = like((self.samples, self.channels), wide_type(a.x.dtype))
 
-    def full(self, x: Array | None) -> Any:
-        if x is None:
-            return None
-        return jnp.moveaxis(x, self._axes, self._last).reshape(self.samples, self.rows, -1)
+    def full(self, x: Any) -> Any:
+        """It may be absent, or in sections."""
+        each = lambda a: jnp.moveaxis(a, self._axes, self._last).reshape(
+            self.samples, self.rows, -1
+        )
+        return jax.tree.map(each, x)
 
     def small(self, values: Array | None) -> Any:
         return None if values is None else values.reshape(self.samples, self.channels)
 
-    def restore_full(self, x: Array) -> Array:
-        return jnp.moveaxis(x.reshape(self._moved), self._last, self._axes)
+    def restore_full(self, x: Any) -> Any:
+        each = lambda a: jnp.moveaxis(a.reshape(*self._moved[:-1], -1), self._last, self._axes)
+        return jax.tree.map(each, x)
 
     def restore_small(self, values: Array) -> Array:
         return values.reshape(self._parameter_shape)

@@ -197,21 +197,25 @@ def _attributes(spec: MaxPoolSpec) -> dict[str, Any]:
     return dict(windows.attributes(spec.axes), window=[a.window for a in windows.in_3d(spec.axes)])
 
 
-def _native(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+def native(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+    """On a GPU, it takes the least where an operand `scale` is negative."""
     shape = (len(a.x), *(axis.out for axis in windows.in_3d(spec.axes)), a.x.shape[-1])
     wanted = site.wants("winner") or site.wants("dx")
     winner = like(shape, jnp.uint8 if spec.by_tap else jnp.int32) if wanted else None
     results = dict(y=like(shape, a.x.dtype), winner=winner)
-    out = site.run("max_pool", dict(x=as_5d(a.x)), results, **_attributes(spec))
+    out = site.run("max_pool", dict(x=as_5d(a.x), scale=a.scale), results, **_attributes(spec))
     return {k: v.reshape(shape[:1] + shape[1 - a.x.ndim :]) for k, v in out.items()}
 
 
-def _native_gradient(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+def native_gradient(site: Site, spec: MaxPoolSpec, a: Arrays) -> Mapping[str, Array]:
+    """On a GPU, it adds `offset + slope * x` if it has those operands."""
     if spec.shares_input and spec.tiles and site.platform == "cuda":
         site.yield_to_next("XLA fuses it into the sum of x's gradients")
     shape = (len(a.dy), *(axis.size for axis in windows.in_3d(spec.axes)), a.dy.shape[-1])
-    winner = _native(site, spec, a)["winner"] if a.winner is None else a.winner
+    winner = native(site, spec, a)["winner"] if a.winner is None else a.winner
     operands = dict(y=as_5d(a.dy), winner=as_5d(winner))
+    if "slope" in a:
+        operands |= dict(input=as_5d(a.x), offset=a.offset, slope=a.slope)
     out = site.run("max_pool_grad", operands, dict(x=like(shape, a.dy.dtype)), **_attributes(spec))
     return dict(dx=out["x"].reshape(shape[:1] + shape[1 - a.dy.ndim :]))
 
@@ -242,9 +246,9 @@ def _gradient_on_spatial_shard(
     return dict(dx=halo.returned(shard, spec.axes, shard.run(_own_spec(shard, spec), a).dx))
 
 
-def _kernel(name: str) -> Op:
-    forward = {**own(_native), ("cuda", "cudnn"): cudnn.maximum}
-    backward = {**own(_native_gradient), ("cuda", "cudnn"): cudnn.maximum_gradient}
+def _kernel(name: str) -> tuple[Op, Backward]:
+    forward = {**own(native), ("cuda", "cudnn"): cudnn.maximum}
+    backward = {**own(native_gradient), ("cuda", "cudnn"): cudnn.maximum_gradient}
     kernel = Op(
         name,
         _definition,
@@ -254,7 +258,7 @@ def _kernel(name: str) -> Op:
         spatial=_on_spatial_shard,
     )
     saves = lambda spec, _: "x y" if spec.keeps_input else "winner"
-    Backward(
+    return kernel, Backward(
         kernel,
         _gradient_definition,
         backward,
@@ -262,10 +266,10 @@ def _kernel(name: str) -> Op:
         outline=_gradient_outline,
         spatial=_gradient_on_spatial_shard,
     )
-    return kernel
 
 
-_OPS = {name: _kernel(name) for name in ("max_pool", "adaptive_max_pool")}
+MAX_POOL, MAX_POOL_BACKWARD = _kernel("max_pool")
+_OPS = dict(max_pool=MAX_POOL, adaptive_max_pool=_kernel("adaptive_max_pool")[0])
 
 
 def _pool(

@@ -22,8 +22,9 @@ class Finishers {
   static constexpr int kHalfRowBytes = 16 * (kRowVectors | 1);
   static constexpr int kSlotBytes = 2 * kSlotRows * kHalfRowBytes;
   static constexpr int kFirstTensor = kFirst + 2 * kSlotBytes;
-  static constexpr int kFirstWord = kFirstTensor + Epilogue::kTensors * kSteps * kThreads * 16;
-  static constexpr bool kFetches = Epilogue::kTensors > 0 || Epilogue::kReadsMask;
+  static constexpr int kFetched = Epilogue::kTensors + 2 * Epilogue::kWideTensors;  // Vectors.
+  static constexpr int kFirstWord = kFirstTensor + kFetched * kSteps * kThreads * 16;
+  static constexpr bool kFetches = kFetched > 0 || Epilogue::kReadsMask;
 
  public:
   static constexpr int kBytes =
@@ -53,16 +54,21 @@ class Finishers {
     const int column = part.column + vector % kGroupTiles * V;
     const bool exists = lane < kLanes && group < p.source.groups && column < p.channels;
     const unsigned channel = exists ? group * p.channels + column : 0;
-    const unsigned pitch = p.source.groups * p.channels;
-    const auto channels = p.epilogue.LoadChannels<V>(channel, int64_t{OwnSample()} * pitch);
+    const Section section = p.epilogue.Find(channel);
+    const Epilogue& epilogue = p.epilogue.of[section.number];
+    const unsigned pitch = section.width, within = channel - section.start;
+    const auto channels =
+        epilogue.LoadChannels<V>(channel, int64_t{OwnSample()} * (p.source.groups * p.channels));
     auto* tensors = reinterpret_cast<Pack<Result, V>*>(SharedMemory() + kFirstTensor) + thread;
+    auto* halves =
+        reinterpret_cast<Pack<float, 4>*>(tensors + Epilogue::kTensors * kSteps * kThreads);
     // The mask comes in words, the least that can be copied.
     auto* words = reinterpret_cast<uint32_t*>(SharedMemory() + kFirstWord) + thread;
-    const auto* mask = reinterpret_cast<const uint32_t*>(p.epilogue.mask);
+    const auto* mask = reinterpret_cast<const uint32_t*>(epilogue.mask);
 
     Piece next(p);
     int pixels[kSteps];  // Those of this thread's rows in the coming slot.
-    auto at = [&](int step) { return uint64_t{unsigned(pixels[step])} * pitch + channel; };
+    auto at = [&](int step) { return uint64_t{unsigned(pixels[step])} * pitch + within; };
     auto fetch = [&](int step) {
       const int row = lane + step * kLanes;
       pixels[step] = PixelOf(p, next.corner, next.phase, next.number * kSlotRows + row);
@@ -70,7 +76,12 @@ class Finishers {
       Each<Epilogue::kTensors>([&](int k) {
         if (pixels[step] == kNoPixel) return;
         CopyAsync(tensors + (k * kSteps + step) * kThreads,
-                  Packs<V>(p.epilogue.tensors[k] + at(step)));
+                  Packs<V>(epilogue.tensors[k] + at(step)));
+      });
+      Each<2 * Epilogue::kWideTensors>([&](int k) {
+        if (pixels[step] == kNoPixel) return;
+        CopyAsync(halves + (k * kSteps + step) * kThreads,
+                  Packs<4>(epilogue.wide[k / 2] + at(step)) + k % 2);
       });
       if (Epilogue::kReadsMask && pixels[step] != kNoPixel) {
         CopyAsync(words + step * kThreads, mask + at(step) / 32);
@@ -87,9 +98,13 @@ class Finishers {
       Epilogue::Inputs<V> inputs = {};
       Each<Epilogue::kTensors>(
           [&](int k) { inputs.tensors[k] = tensors[(k * kSteps + step) * kThreads]; });
+      Each<2 * Epilogue::kWideTensors>([&](int k) {
+        const Pack<float, 4> four = halves[(k * kSteps + step) * kThreads];
+        Each<4>([&](int i) { inputs.wide[k / 2].parts[k % 2 * 4 + i] = four.parts[i]; });
+      });
       if (Epilogue::kReadsMask) inputs.bits = words[step * kThreads] >> at(step) % 32;
       const auto outputs = Epilogue::Apply(values, inputs, channels);
-      p.epilogue.Write(at(step), outputs);
+      epilogue.Write(at(step), outputs);
       Each<Epilogue::kSums * V>(
           [&](int i) { totals[i / V][i % V] += outputs.terms[i / V][i % V]; });
     };

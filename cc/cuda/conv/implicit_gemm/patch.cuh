@@ -6,6 +6,7 @@
 
 #pragma once
 
+#include "cuda/arch/sections.cuh"
 #include "cuda/conv/implicit_gemm/pipeline.cuh"
 #include "cuda/conv/implicit_gemm/unaligned.cuh"
 
@@ -49,8 +50,8 @@ struct Patch : Layout {
   static constexpr int kVector = kVectorOf<T>;
   static constexpr int kTableBytes = Layout::kHasTable ? 16 * CeilDiv(kPixels, 2) : 0;
 
-  TensorMap map;
-  const T* data;
+  // No panel of a patch that TMA loads has channels of two sections.
+  InSections<std::conditional_t<kByTma, TensorMap, T*>, Layout::kSections> array;
   int sizes[kAxes], lows[kAxes];
   int groups, channels;  // The channels are those of one group.
   Divisor tiles_along[kAxes];
@@ -149,8 +150,11 @@ struct Patch : Layout {
         segment_pitch *= kAxis.segments;
         pixels *= kAxis.box;
       });
-      filling.Box(place + rest * Rows::kPanelBytes + pixel * Rows::kRowBytes, map, start.at,
-                  channel + rest * kPanelChannels, pixels * Rows::kRowBytes);
+      const int own = channel + rest * kPanelChannels;
+      const Section section = array.Find(own);
+      filling.Box(place + rest * Rows::kPanelBytes + pixel * Rows::kRowBytes,
+                  array.of[section.number], start.at, own - section.start,
+                  pixels * Rows::kRowBytes);
     }
   }
 
@@ -186,8 +190,10 @@ struct Patch : Layout {
     if (lane >= kLanes) return;
 
     const int channel = first_channel + element % kChannels;
-    const T* first = data + ((first_group + group) * channels + channel);
-    const unsigned pitch = groups * channels, along_run = element / kChannels * Layout::kRunStep;
+    const Section section = array.Find(channel);
+    const T* first =
+        array.of[section.number] + ((first_group + group) * channels + channel - section.start);
+    const unsigned pitch = section.width, along_run = element / kChannels * Layout::kRunStep;
     origin = {origin.index + along_run, origin.above + along_run, origin.below - along_run};
     if (first_group + group >= groups || channel >= channels) origin.above = 0;
     place += Rows::Offset(group * kVectors + element / kVector) + element % kVector * sizeof(T);
@@ -220,7 +226,7 @@ struct Patch : Layout {
     const int element = first_channel + vector * kVector;
     const int count = first_group + group < groups ? kRun * channels - element : 0;
     const int run_start = corner.at[kAxes - 1] * Layout::kAlong[kAxes - 1].step - lows[kAxes - 1];
-    const T* first = data + ((first_group + group) * channels + element);
+    const T* first = array.of[0] + ((first_group + group) * channels + element);
     place += Rows::Offset(group * kVectors + vector);
     const auto* pixels = reinterpret_cast<const PatchPixel*>(SharedMemory() + table);
 #pragma unroll 1

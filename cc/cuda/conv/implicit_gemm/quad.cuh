@@ -13,6 +13,7 @@ namespace jaxdnn::cuda {
 struct Span {
   int64_t at;
   int count;  // Of those that exist.
+  int section = 0;
 };
 
 // For an array whose rows are aligned to kPiece elements.

@@ -7,7 +7,9 @@
 
 namespace jaxdnn::cuda {
 
-static_assert((kFinisherWarps || !Epilogue::kReadsMask) && !Epilogue::kWritesMask);
+static_assert(kFinisherWarps ||
+              Epilogue::kReadsMask + Epilogue::kWideTensors + Epilogue::kWideResults == 0);
+static_assert(!Epilogue::kWritesMask);
 
 // A warp has kRowTiles times 16 rows, and kColumnTiles tiles of each of kWarpGroups groups.
 // For finishers, the warps' row tiles take turns, so that the first ones of all are neighbours.
@@ -34,7 +36,7 @@ __device__ __forceinline__ void TabulateChannels(const Parameters& p, Part part,
   for (int i = threadIdx.x; kTabulated && i < kBlockColumns; i += blockDim.x) {
     const int group = Min(part.group + i / kColumns, p.source.groups - 1);
     const int column = Min(part.column + i % kColumns, p.channels - 1);
-    const auto channels = p.epilogue.LoadChannels<1>(
+    const auto channels = p.epilogue.of[0].LoadChannels<1>(
         group * p.channels + column, int64_t{OwnSample()} * (p.source.groups * p.channels));
     Each<Epilogue::kPrepared>([&](int k) {
       reinterpret_cast<float*>(SharedMemory() + table)[k * kBlockColumns + i] =
@@ -69,8 +71,9 @@ __device__ __forceinline__ Span Locate(const Parameters& p, Part part, const Poi
   const int channel = part.column + column % kColumns, group = part.group + column / kColumns;
   const int pixel = PixelOf(p, corner, phase, row);
   const bool exists = pixel != kNoPixel && group < p.source.groups;
-  const int64_t at = uint64_t{unsigned(pixel)} * unsigned(p.source.groups * p.channels);
-  return {at + (group * p.channels + channel), exists ? p.channels - channel : 0};
+  const auto [number, start, width] = p.epilogue.Find(channel);
+  const int64_t at = uint64_t{unsigned(pixel)} * unsigned(width);
+  return {at + (group * p.channels + channel - start), exists ? p.channels - channel : 0, number};
 }
 
 // The producers ask for a tile of the epilogue's tensors, while its last products are still to
@@ -82,7 +85,8 @@ __device__ __forceinline__ void PrefetchTensors(const Parameters& p, unsigned th
   for (; Epilogue::kTensors && thread < Source::kPositions * kLines; thread += kProducers) {
     const Span to = Locate(p, part, corner, phase, thread / kLines, thread % kLines * kLine);
     if (to.count <= 0) continue;
-    Each<Epilogue::kTensors>([&](int k) { PrefetchToL2(p.epilogue.tensors[k] + to.at); });
+    Each<Epilogue::kTensors>(
+        [&](int k) { PrefetchToL2(p.epilogue.of[to.section].tensors[k] + to.at); });
   }
 }
 
@@ -106,7 +110,7 @@ __device__ __forceinline__ void FinishRound(const Parameters& p, const Sums& sum
   Each<Epilogue::kTensors>([&](int k) { inputs.tensors[k] = Results::Transposed(fetched[k]); });
   const auto outputs = Epilogue::Apply(values, inputs, channels);
   Each<Epilogue::kResults>(
-      [&](int k) { Results::Write(p.epilogue.results[k], to, outputs.results[k]); });
+      [&](int k) { Results::Write(p.epilogue.of[to.section].results[k], to, outputs.results[k]); });
   emitted.Add(turn, outputs.terms, to.count > 0);
 }
 
@@ -126,8 +130,9 @@ __device__ __forceinline__ void Finish(const Parameters& p, const Sums& sums, Em
       const unsigned own = kItems * Emitted::Round(batch * kAtOnce + i) + Results::OwnItem();
       const int row = top + own / kWarpTiles * 8 + lane / 4, tile = first_tile + own % kWarpTiles;
       to[i] = Locate(p, part, corner, phase, row, tile * kTileColumns + Results::OwnColumn());
-      Each<Epilogue::kTensors>(
-          [&](int k) { fetched[i][k] = Results::Fetch(p.epilogue.tensors[k], to[i]); });
+      Each<Epilogue::kTensors>([&](int k) {
+        fetched[i][k] = Results::Fetch(p.epilogue.of[to[i].section].tensors[k], to[i]);
+      });
     });
     Each<kAtOnce>([&](int i) {
       const int turn = batch * kAtOnce + i;

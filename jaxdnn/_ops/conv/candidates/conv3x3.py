@@ -96,6 +96,12 @@ def _tile_bytes(height: int) -> int:
     return round_up((height + 2) * (_TILE_WIDTH + 2) * _ROW_BYTES, 1024)
 
 
+def _patches(problem: Problem, name: str, tiling: _Tiling) -> Value:
+    *sizes, channels = problem.shape(name)
+    each = lambda section, width: tensor_map(name + section, (*sizes, width), tiling.box(halo=1))
+    return parameters.in_sections(problem.widths(name), channels, each)
+
+
 def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     spec, result, source = problem.spec, problem.result, SOURCES[problem.result]
     tiling, fused = _tiling(site.device, problem), specialised.program(spec.epilogue, result)
@@ -104,6 +110,14 @@ def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     # Sums by sample have a part for each tile, and the others one for each warpgroup.
     samples = problem.batch if fused.is_by_sample else 1
     partials = tiling.down * tiling.across if fused.is_by_sample else 2 * tiling.shares
+
+    def written(section: str, width: int) -> Value:
+        own = partial(tensor_maps, shape=(*shape[:3], width), box=tiling.box())
+        tensors, results = (
+            own([n + section for n in names]) for names in (fused.tensors, fused.results)
+        )
+        return parameters.record("Written", tensors=tensors, results=results)
+
     launch = Launch(
         "conv/conv3x3",
         problem.dtype,
@@ -118,10 +132,9 @@ def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
             kTileBytes=tile_bytes,
         ),
         dict(
-            source=tensor_map(source, problem.shape(source), tiling.box(halo=1)),
+            source=_patches(problem, source, tiling),
             w=tensor_map("w", (1, 9, spec.inputs, spec.outputs), (1, 1, _PANEL, _PANEL)),
-            tensors=tensor_maps(fused.tensors, shape, tiling.box()),
-            results=tensor_maps(fused.results, shape, tiling.box()),
+            written=parameters.in_sections(problem.widths(result), shape[3], written),
             tiling=tiling.parameter,
             panels=ceil_div(problem.shape(source)[-1], _PANEL),
             samples=samples,
@@ -160,7 +173,7 @@ def _weight_gradient(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Ar
             kTileBytes=tile_bytes,
         ),
         dict(
-            x=tensor_map("x", problem.shape("x"), tiling.box(halo=1)),
+            x=_patches(problem, "x", tiling),
             dy=tensor_map("y", problem.shape("y"), tiling.box()),
             tiling=tiling.parameter,
             inputs=spec.inputs,
@@ -186,4 +199,12 @@ def _refusal(_: Problem, epilogue: Chain) -> str:
     return specialised.refusal(epilogue, tensors=1, sums=_MOST_SUMS, by_sample=True)
 
 
-CANDIDATE = ConvKernel("the 3x3 kernel", _estimate, _refusal, _run).candidate
+def _takes_sections(problem: Problem) -> bool:
+    """A panel must lie within one."""
+    widths = (*problem.x_sections[:-1], *problem.y_sections[:-1])
+    return all(n % _PANEL == 0 for n in widths) and not rewrites.pad_explicitly(problem.spec)
+
+
+CANDIDATE = ConvKernel(
+    "the 3x3 kernel", _estimate, _refusal, _run, takes_sections=_takes_sections
+).candidate

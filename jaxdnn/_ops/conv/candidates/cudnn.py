@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdnn._core import library
 from jaxdnn._core.call import Arrays
@@ -36,6 +36,7 @@ _GOOD_SUGGESTIONS = 8
 # In multiples of the floor. Over `bench sweep` on an H100, other forms seldom won below the first,
 # and the last resorts only above the second.
 _NEAR_THE_FLOOR, _FAR_ABOVE_THE_FLOOR = 2, 6
+_MOST_MERGED_WEIGHTS = 2**18  # Up to this, one more launch would cost what it saves.
 _LEAST_GAIN = 1.05  # So that the noise of timing does not change the program.
 
 
@@ -215,7 +216,9 @@ def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     if problem.result != "w" or spec.channels_first:
         return _solve(site, problem, a)
     if not spec.is_pointwise:
-        return dict(w=row_major(_solve(site, problem, a)["w"]))
+        w = row_major(_solve(site, problem, a)["w"])
+        # Merged with the optimizer's update, XLA's transposition takes three times as long.
+        return dict(w=lax.optimization_barrier(w) if w.size > _MOST_MERGED_WEIGHTS else w)
     # It writes the outputs first, so with x and y exchanged it writes w as that is stored.
     exchanged = problem._replace(spec=replace(spec, inputs=spec.outputs, outputs=spec.inputs))
     return dict(w=row_major(_solve(site, exchanged, Arrays(x=a.y, y=a.x))["w"].swapaxes(-1, -2)))

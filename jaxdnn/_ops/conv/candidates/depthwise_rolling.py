@@ -1,6 +1,7 @@
 """A depthwise convolution with a square window at stride 1: cc/cuda/conv/depthwise_rolling.cuh."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from jax import Array
@@ -13,10 +14,11 @@ from jaxdnn._nvrtc.launch import Launch
 from jaxdnn._nvrtc.parameters import WORKSPACE, Value, divisor, pointer
 from jaxdnn._ops.arguments import ceil_div, like, part_size
 from jaxdnn._ops.conv import depthwise, specialised
-from jaxdnn._ops.conv.spec import Problem
+from jaxdnn._ops.conv.spec import Y_SUM, Problem
 from jaxdnn._ops.window import Axis
 
 _THREADS, _COLUMNS = 128, 4
+_MOST_IN_PROLOGUE = 12
 
 
 class _Line(NamedTuple):
@@ -111,24 +113,40 @@ def _plan(site: Site, problem: Problem, room: int | None = None) -> _Plan:
     )
 
 
+def _prologue(problem: Problem) -> Value:
+    return specialised.prologue_parameter(specialised.prologue(problem.spec.prologue))
+
+
 def _weight_gradient(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
-    w = specialised.result_of(problem)
-    constants, rolls, slabs, sharers = _plan(site, problem, specialised.room_for_partials(site, w))
+    rows = problem.spec.axes[-1].window ** 2 + problem.sums_y
+    total = (
+        like((rows, problem.spec.inputs), "float32")
+        if problem.sums_y
+        else specialised.result_of(problem)
+    )
+    constants, rolls, slabs, sharers = _plan(
+        site, problem, specialised.room_for_partials(site, total)
+    )
     launch = Launch(
         "conv/depthwise_rolling_dw",
         problem.dtype,
-        constants,
+        dict(constants, kSumsDy=problem.sums_y),
         dict(
             x=pointer("T", "x"),
             dy=pointer("T", "y"),
             partials=pointer("float", WORKSPACE),
             rolls=rolls,
+            prologue=_prologue(problem),
         ),
         blocks=[slabs * sharers],
         threads=[_THREADS],
-        shared_bytes=4 * constants["kSide"] ** 2 * _THREADS * constants["V"],
+        shared_bytes=4 * rows * _THREADS * constants["V"],
     )
-    return specialised.run_split_k(site, depthwise.TARGETS["w"], launch, sharers, a, dict(w=w))
+    out = specialised.run_split_k(site, depthwise.TARGETS["w"], launch, sharers, a, dict(w=total))
+    if not problem.sums_y:
+        return out
+    w = out["w"][:-1].reshape(problem.shape("w")).astype(problem.dtype)
+    return {"w": w, Y_SUM: out["w"][-1]}
 
 
 def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
@@ -146,7 +164,7 @@ def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
         a,
         "conv/depthwise_rolling",
         constants,
-        dict(rolls=rolls),
+        dict(rolls=rolls, prologue=_prologue(problem)),
         [slabs * sharers],
         _THREADS,
         partials=sharers,
@@ -158,4 +176,18 @@ def _slowness(problem: Problem) -> float | None:
     return 1 if len(windows) == 1 and windows <= {(3, 1), (5, 1), (7, 1)} else None
 
 
-CANDIDATE = depthwise.kernel("the rolling depthwise kernel", _slowness, _launch, sums=2).candidate
+def _prologue_refusal(problem: Problem) -> str:
+    fused = specialised.prologue(problem.spec.prologue)
+    assert fused
+    if fused.streams or fused.is_by_sample or len(fused.prepared) > 2:
+        return "its prologue reads no more than two values by channel"
+    if fused.instructions > _MOST_IN_PROLOGUE:
+        return "the kernel has no time to spare for it"
+    return "" if depthwise.needs_no_rewrite(problem) else "it would not commute with a rewrite"
+
+
+CANDIDATE = replace(
+    depthwise.kernel("the rolling depthwise kernel", _slowness, _launch, sums=2),
+    prologue_refusal=_prologue_refusal,
+    can_sum_y=depthwise.needs_no_rewrite,
+).candidate

@@ -82,6 +82,7 @@ def _estimate(site: Site, problem: Problem) -> float | None:
     has_type = problem.dtype.itemsize == 2 or problem.in_tf32
     # Other kernels reach the floor of a plain GEMM.
     is_plain_gemm = spec.is_pointwise and problem.fills_vectors
+    is_plain_gemm &= not (problem.x_sections or problem.y_sections)
     is_plain_gemm &= not (
         spec.prologue or finishers.may_pay(specialised.program(spec.epilogue, "y"))
     )
@@ -102,12 +103,17 @@ def _refusal(problem: Problem, epilogue: Chain) -> str:
     fused = specialised.program(epilogue, "y")
     if fused.writes_mask:
         return "it writes no bit mask"
-    if fused.reads_mask and not (problem.fills_vectors and problem.spec.groups == 1):
-        return "it reads a bit mask only for whole vectors in half precision"
+    if finishers.are_needed(fused) and not (problem.fills_vectors and problem.spec.groups == 1):
+        return "it takes a bit mask or a wider tensor only for whole vectors in half precision"
     if fused.sums and problem.dtype.itemsize > 2:
         return "it emits sums only in half precision"
     return specialised.refusal(
-        epilogue, by_channel=convolving.MOST_BY_CHANNEL, sums=_MOST_SUMS, by_sample=True, mask=True
+        epilogue,
+        by_channel=convolving.MOST_BY_CHANNEL,
+        sums=_MOST_SUMS,
+        by_sample=True,
+        mask=True,
+        wide=True,
     )
 
 
@@ -187,5 +193,6 @@ CANDIDATE = ConvKernel(
     _refusal,
     _run,
     prologue_refusal=_prologue_refusal,
+    takes_sections=lambda problem: problem.spec.groups == 1,
     can_sum_y=lambda problem: problem.dtype.itemsize == 2,  # TMA would round float32 to TF32.
 ).candidate

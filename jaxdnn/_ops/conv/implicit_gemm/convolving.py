@@ -247,7 +247,9 @@ class Plan(NamedTuple):
                 tiles=self._tiles,
                 slabs=self._slabs,
                 column_tiles=divisor(columns.parts),
-                epilogue=fused.parameter("Epilogue", "Result"),
+                epilogue=fused.in_sections(
+                    result.sections, result.groups * result.channels, "Result"
+                ),
                 prologue=specialised.prologue_parameter(patch.prologue or on_fragments),
                 sums=specialised.sums_parameter(fused, self.grid.shares),
             ),
@@ -289,7 +291,9 @@ def _grids(device: Device, product: Product, block: Block, most_partials: int) -
         yield from (Grid(parts, shares, 1, samples) for shares in sorted(counts))
     else:
         yield grid
-    if product.finishers or (product.on_fragments and product.on_fragments.is_by_sample):
+    if product.finishers or product.weights.result.sections:
+        return
+    if product.on_fragments and product.on_fragments.is_by_sample:
         return
     spare = min(device.multiprocessors * block.resident // (parts * grid.shares), most_partials)
     if splits := max((n for n in range(2, min(spare, slabs) + 1) if slabs % n == 0), default=0):
@@ -337,7 +341,7 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
         ):
             return
         alone = Product(problem, patch, weights, columns, row_tiles, warps, epilogue, on_fragments)
-        for product in *[alone] * (not epilogue.reads_mask), *alone.with_finishers():
+        for product in *[alone] * (not finishers.are_needed(epilogue)), *alone.with_finishers():
             yield from _plans_of(device, product, most_partials)
 
     columns = column_splits(result.groups, result.channels, device.has_wgmma)

@@ -13,8 +13,15 @@ WARPS = 4, 8, 12
 MOST_STEPS = 8  # They are unrolled.
 
 
+def are_needed(epilogue: Program) -> bool:
+    return epilogue.reads_mask or bool(epilogue.wide)
+
+
 def may_pay(epilogue: Program) -> bool:
-    return bool(epilogue.streams or epilogue.sums) or epilogue.instructions > CHEAP_INSTRUCTIONS
+    return (
+        bool(epilogue.streams or epilogue.sums or epilogue.wide)
+        or epilogue.instructions > CHEAP_INSTRUCTIONS
+    )
 
 
 class Finishers(NamedTuple):
@@ -33,13 +40,14 @@ class Finishers(NamedTuple):
     def registers(self) -> int:
         """For its values by channel, its sums, one vector of each array, and its addresses."""
         fused = self.epilogue
-        vectors = len(fused.prepared) + len(fused.sums) + len(fused.tensors)
+        vectors = len(fused.prepared) + len(fused.sums) + len(fused.tensors + fused.wide)
         return round_up(TILE_COLUMNS * vectors + self.steps + 44, 8)
 
     @property
     def shared_bytes(self) -> int:
         slot = 2 * self.slot_rows * (self.row_vectors | 1)
-        fetched = VECTOR_BYTES * len(self.epilogue.tensors) + 4 * self.epilogue.reads_mask
+        fused = self.epilogue
+        fetched = VECTOR_BYTES * (fused.streams - fused.reads_mask) + 4 * fused.reads_mask
         return VECTOR_BYTES * 2 * slot + fetched * self.steps * 32 * self.warps
 
     def finishing(self, slots: int) -> Finishing:

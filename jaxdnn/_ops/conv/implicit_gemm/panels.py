@@ -1,5 +1,6 @@
 """A matrix in shared memory: cc/cuda/arch/panels.cuh."""
 
+import math
 from typing import NamedTuple
 
 from jaxdnn._ops.arguments import ceil_div, round_up
@@ -15,10 +16,11 @@ class Panels(NamedTuple):
     width: int  # The vectors of one panel.
 
     @staticmethod
-    def of(rows: int, vectors: int) -> "Panels":
+    def of(rows: int, vectors: int, dividing: int = 0) -> "Panels":
         """The widest panels that pad a row to no more than an even number of vectors."""
-        even = round_up(vectors, 2)
-        return Panels(rows, vectors, 1 if vectors == 1 else min(even & -even, 8))
+        return Panels(
+            rows, vectors, 1 if vectors == 1 else math.gcd(round_up(vectors, 2), dividing, 8)
+        )
 
     @property
     def panels(self) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jaxdnn._core.call import Widths
 from jaxdnn._fusion.program import Program
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.parameters import Value, divisor, integers, pointer, tensor_map
@@ -20,6 +21,7 @@ from jaxdnn._ops.conv.spec import Problem
 
 _MOST_UNCUT_VECTORS = 8
 _LONGEST_STEP = 8  # That TMA takes.
+_MOST_TENSOR_MAPS = int((__import__("os").environ.get("GATHER") and 4) or 64)
 _HEADER = '#include "cuda/conv/implicit_gemm/patch.cuh"'
 
 
@@ -31,12 +33,15 @@ class Source:
     groups: int
     channels: int  # Of one group.
     itemsize: int
+    sections: Widths = ()
 
     @staticmethod
     def of(problem: Problem, name: str) -> "Source":
         spec = problem.spec
         channels = spec.inputs if name == "x" else spec.outputs
-        return Source(name, spec.groups, channels // spec.groups, problem.dtype.itemsize)
+        return Source(
+            name, spec.groups, channels // spec.groups, problem.dtype.itemsize, problem.widths(name)
+        )
 
     @functools.cached_property
     def vector(self) -> int:
@@ -119,10 +124,13 @@ class Patch:
         self.axes = axes = [*map(PatchAxis.of, reaches, tile)]
         self.box = [axis.length for axis in axes]
         # TMA takes twice as long over rows that start within a sector.
-        starts = math.gcd(groups, source.groups) * source.channels * source.itemsize
+        starts = math.gcd(groups, source.groups) * source.channels
+        starts = math.gcd(starts, *source.sections) * source.itemsize
         self.by_tma = has_tma and source.piece == source.vector and starts % SECTOR_BYTES == 0
         self.by_tma &= groups == 1 or depth.channels == source.channels  # It pads no groups.
         self.by_tma &= all(axis.step <= _LONGEST_STEP for axis in axes)
+        self.by_tma &= not source.sections or depth.vectors % 2 == 0
+        self.by_tma &= len(source.sections) <= _MOST_TENSOR_MAPS
         if self.by_tma:
             padded, box = _in_boxes(axes)
             self.by_tma = not is_depth or padded == axes
@@ -134,7 +142,8 @@ class Patch:
         if self.by_tma:
             self.segment_pixels = round_up(self.segment_pixels, 8)
         self.rounded_pixels = self.segments * self.segment_pixels
-        self.rows = Panels.of(round_up(self.rounded_pixels, 16), groups * depth.vectors)
+        grain = math.gcd(*source.sections[:-1]) // source.vector * self.by_tma
+        self.rows = Panels.of(round_up(self.rounded_pixels, 16), groups * depth.vectors, grain)
         self.has_gaps = depth.run * depth.channels < depth.vectors * source.vector
         self.has_gaps &= not source.is_unaligned
         self.has_gaps |= is_depth and self.pixels < self.rows.rows
@@ -222,6 +231,7 @@ class Patch:
         depth, bits = self.depth, self._field_bits
         constants = dict(
             kByTma=self.by_tma,
+            kSections=parameters.room_for(self.source.sections),
             kGroups=self.groups,
             kChannels=depth.channels,
             kRun=depth.run,
@@ -256,15 +266,17 @@ class Patch:
     def parameter(self, name: str) -> Value:
         """The kernel's `Patch`, whose type gets this name."""
         source = self.source
+        *sizes, channels = self._shape
+
+        def stored(section: str, width: int) -> Value:
+            if not self.by_tma:
+                return pointer("T", source.name + section)
+            box, steps = [*self.box, self.rows.width * source.vector], [a.step for a in self.axes]
+            return tensor_map(source.name + section, [*sizes, width], box, [*steps, 1])
+
         fields: dict[str, parameters.Field] = dict(
-            map=tensor_map(
-                source.name if self.by_tma else None,
-                self._shape,
-                [*self.box, self.rows.width * source.vector],
-                [*(axis.step for axis in self.axes), 1],
-            ),
-            data=pointer("T", source.name).needing(_HEADER),
-            sizes=integers(self._shape[:-1]),
+            array=parameters.in_sections(source.sections, channels, stored).needing(_HEADER),
+            sizes=integers(sizes),
             lows=integers([reach.low for reach in self.reaches]),
             groups=source.groups,
             channels=source.channels,
