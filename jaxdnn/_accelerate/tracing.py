@@ -12,6 +12,7 @@ from jax.extend import core
 from jaxdnn._accelerate import eager, per_sample, rules
 from jaxdnn._accelerate.advice import advice_on
 from jaxdnn._accelerate.escapes import Escapes
+from jaxdnn._accelerate.graph.aftermath import without_aftermath
 from jaxdnn._accelerate.graph.nodes import with_constants_as_arguments
 from jaxdnn._accelerate.graph.rewriting import Pass
 from jaxdnn._accelerate.narrowing.running import narrowed
@@ -84,13 +85,14 @@ class _Program:
         if self.dtype:
             traced = jax.make_jaxpr(partial(narrowed, traced, self.dtype))()
         self.advice = advice_on(self.jaxpr, traced, self.dtype)
+        traced, finish = without_aftermath(traced)
         while others:
             each, *others = others
             if not any(later.has_work(traced) for later in others):
                 break
             if each.has_work(traced):
                 traced = jax.make_jaxpr(partial(each, traced))()
-        return each(traced)
+        return finish(each(traced))
 
 
 def _run(

@@ -2,8 +2,10 @@
 
 import itertools
 import math
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -131,9 +133,12 @@ def scale_and_bias(
         env = {a: v if a.power == 1 else v ** int(a.power) for a, v in zip(leaves, arrays)}
 
         def total(p: Polynomial) -> Any:
-            terms = [math.prod((env[a] for a in product), start=c) for product, c in p.items()]
-            row = jnp.zeros((*[1] * (len(axes) - 1), shape[axes[-1]]), dtype)
-            value: Any = sum(terms, row)
+            factors = [[c] * (c != 1 or not f) + [env[a] for a in f] for f, c in p.items()] or [[0]]
+            value = jnp.asarray(
+                reduce(operator.add, (reduce(operator.mul, f) for f in factors)), dtype
+            )
+            rows = value.shape[:-1] or [1] * (len(axes) - 1)
+            value = jnp.broadcast_to(value, (*rows, shape[axes[-1]]))
             return value[0] if value.shape[:-1] == (1,) else value
 
         return [None if number(p) == unit else total(p) for p, unit in ((scale, 1), (bias, 0))]

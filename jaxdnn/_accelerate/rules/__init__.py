@@ -28,6 +28,7 @@ from jaxdnn._accelerate.rules.resize import resize
 from jaxdnn._accelerate.rules.sections import SECTIONS
 from jaxdnn._accelerate.rules.shortcut import shortcut
 from jaxdnn._accelerate.rules.upsampling import upsampled_convolution
+from jaxdnn._accelerate.rules.weight_casts import weight_casts
 
 _RECOGNISE = Pass(
     [dense, upsampled_convolution, convolution, pool, resize, hard_sigmoid, norm, layer_norm],
@@ -50,5 +51,5 @@ _JOIN = Pass(
     ]
 )
 _EMIT = Pass([emitted_moments], works_on=lambda eqn: eqn.primitive.name == "jaxdnn_moments")
-_DEFER = Pass([bias_gradient, activation_gradient, gate_gradient])
+_DEFER = Pass([bias_gradient, activation_gradient, gate_gradient, weight_casts])
 PASSES = _RECOGNISE, _NARROWED, LAYOUT, FUSE, _JOIN, _EMIT, _DEFER, SECTIONS

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, only_moves, part, require
@@ -57,7 +57,7 @@ def emitted_moments(root: Node, graph: Graph) -> Match:
         count = root.size // total.size
         mean = total / count
         var = squares / count - mean * mean
-        statistics = [mean, jnp.where(var < 0, 0, var)]
+        statistics = [mean, lax.max(var, np.zeros((), var.dtype))]
         return [*own, *(statistics if tracked else lax.stop_gradient(statistics))]
 
     whole = Node("joined", conv.node.args, run=run, origin=conv.node)

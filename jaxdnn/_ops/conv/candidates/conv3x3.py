@@ -143,7 +143,7 @@ def _convolve(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
             channels=shape[3],
             up=up,
             left=left,
-            epilogue=fused.parameter("Epilogue"),
+            epilogue=fused.parameter("Epilogue", section="#0" * bool(problem.widths(result))),
             sums=specialised.sums_parameter(fused, partials),
         ),
         blocks=[tiling.parts, tiling.shares],
