@@ -12,6 +12,7 @@ import numpy as np
 from jaxdnn._accelerate import frameworks, jitted
 from jaxdnn._accelerate.accelerator import Accelerator
 from jaxdnn._accelerate.advice import Adviser
+from jaxdnn._fusion import fp8
 from jaxdnn._ops.arguments import HALVES
 
 T = TypeVar("T")
@@ -69,9 +70,10 @@ def checked_dtype(caller: str, dtype: Any) -> np.dtype | None:
     if dtype is None:
         return None
     with contextlib.suppress(TypeError, ValueError):
-        if np.dtype(dtype) in HALVES:
+        if np.dtype(dtype) in (*HALVES, fp8.DTYPE):
             return np.dtype(dtype)
-    raise ValueError(f"{caller}: dtype is {dtype!r}; it must be None, jnp.bfloat16 or jnp.float16")
+    known = "None, jnp.bfloat16, jnp.float16 or jnp.float8_e4m3fn"
+    raise ValueError(f"{caller}: dtype is {dtype!r}; it must be {known}")
 
 
 def accelerated(fn: Any, accelerator: Accelerator) -> Any:

@@ -16,6 +16,7 @@ from jaxdnn._accelerate.graph.aftermath import without_aftermath
 from jaxdnn._accelerate.graph.nodes import with_constants_as_arguments
 from jaxdnn._accelerate.graph.rewriting import Pass
 from jaxdnn._accelerate.narrowing.running import narrowed
+from jaxdnn._fusion import fp8
 
 LayerNames = Callable[[], Mapping[int, str]]  # By the id of each weight. It is called on demand.
 
@@ -83,7 +84,10 @@ class _Program:
         # In a closure, arrays that are constants stay constants.
         traced = jax.make_jaxpr(lambda: first(self.jaxpr, *arrays, layers=self.layers))()
         if self.dtype:
-            traced = jax.make_jaxpr(partial(narrowed, traced, self.dtype))()
+            is_fp8 = self.dtype == fp8.DTYPE
+            half = np.dtype(jax.numpy.bfloat16) if is_fp8 else self.dtype
+            traced = jax.make_jaxpr(partial(narrowed, traced, half))()
+            others += [rules.FP8] * is_fp8
         self.advice = advice_on(self.jaxpr, traced, self.dtype)
         traced, finish = without_aftermath(traced)
         while others:

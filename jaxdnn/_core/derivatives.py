@@ -104,7 +104,8 @@ class Backward:
     A saved result that is not differentiable has no tangent, so where a second derivative depends
     on it, `definition` must compute it again from the operands.
 
-    A spec may have another, `differentiated`, which is that of its backward pass.
+    A spec may have another, `differentiated`, which is that of its backward pass, and
+    `before_a_backward_pass`, which is then that of its forward pass.
 
     `also(spec)` may name more results, which `others` defines. They get its tangents, which cost
     nothing where they are unused.
@@ -187,7 +188,10 @@ class Backward:
         backward = replace(call, spec=getattr(call.spec, "differentiated", call.spec))
         names = self.saved(backward.spec, args) if live else []
         extra = [*live, *(name for name in names if name not in args)]
-        outs = self._op.bind(call, args, results=tuple(dict.fromkeys([*call.results, *extra])))
+        spec = getattr(call.spec, "before_a_backward_pass", call.spec)
+        outs = self._op.bind(
+            call, args, spec=spec, results=tuple(dict.fromkeys([*call.results, *extra]))
+        )
         douts = Arrays()
         if live:
             saved = {name: (args | outs)[name] for name in names}

@@ -38,6 +38,11 @@ class Device:
         """Whether to use Hopper's asynchronous tensor cores, with its TMA."""
         return self.capability == 90 and "JAXDNN_GENERAL_KERNELS" not in os.environ
 
+    @property
+    def has_fp8(self) -> bool:
+        """Whether our kernels multiply in FP8 on it."""
+        return self.has_wgmma
+
     @functools.cached_property
     def tensor_rate(self) -> int:
         """The half-precision FLOPs of one multiprocessor in a cycle."""

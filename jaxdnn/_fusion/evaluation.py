@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxdnn._fusion import bit_mask
+from jaxdnn._fusion import bit_mask, fp8
 from jaxdnn._fusion.chain import Chain, Step, unused
-from jaxdnn._fusion.expression import Expression, Z, apply, channel, in_order, is_wide
+from jaxdnn._fusion.expression import IN_FP8, Expression, Z, apply, channel, in_order, is_wide
 from jaxdnn._fusion.operations import OPERATIONS
 
 
@@ -63,6 +63,8 @@ def evaluate(
     def emitted(name: str, e: Expression) -> Array:
         if e.is_boolean:
             return bit_mask.pack(values[e], dtype)
+        if name.endswith(IN_FP8):
+            return fp8.to_bytes(full(e))
         return (z if e is Z else full(e)).astype(wide if is_wide(name) else dtype)
 
     results = {name: emitted(name, e) for name, e in step.emits}

@@ -8,6 +8,7 @@ from typing import Any
 
 _BOOLEAN = ("bit", "gt", "ge", "eq", "ne", "and")
 WIDE = "@wide"
+IN_FP8 = "@fp8"  # Ends the name of an emitted tensor that is stored so. It has no gradient.
 _VARY_BY_ELEMENT = ("z", "tensor", "bit")
 
 

@@ -142,7 +142,7 @@ OPERATIONS = {
     # The value as a tensor stores it. In JAX, that takes the tensor's `jnp.finfo` too.
     "round": Operation(
         lambda a, stored: lax.reduce_precision(a, stored.nexp, stored.nmant),
-        "A(T({0}))",
+        "A(Stored({0}))",
         lambda g, out, a: [g],
     ),
 }

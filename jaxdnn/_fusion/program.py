@@ -11,7 +11,15 @@ import jax
 from jaxdnn._core.call import Widths
 from jaxdnn._fusion import expression
 from jaxdnn._fusion.chain import Step
-from jaxdnn._fusion.expression import Expression, Z, apply, in_order, invariant_parts, is_wide
+from jaxdnn._fusion.expression import (
+    IN_FP8,
+    Expression,
+    Z,
+    apply,
+    in_order,
+    invariant_parts,
+    is_wide,
+)
 from jaxdnn._fusion.operations import OPERATIONS
 from jaxdnn._nvrtc import parameters
 from jaxdnn._nvrtc.parameters import Value, pointer, pointers
@@ -79,7 +87,8 @@ class Program:
         self.prepared = invariant_parts(step.roots)
         self._owners: dict[str, str] = {}
         self.wide_results = [*self._distinct(pair for pair in step.emits if is_wide(pair[0]))]
-        emitted = self._distinct(pair for pair in step.emits if not is_wide(pair[0]))
+        self.in_fp8 = [*self._distinct(pair for pair in step.emits if pair[0].endswith(IN_FP8))]
+        emitted = self._distinct([pair for pair in step.emits if pair[0] not in self._owners])
         self.results = [name for name, e in emitted.items() if not e.is_boolean]
         self.writes_mask = len(self.results) < len(emitted)
         self.sample_sums = list(self._distinct(step.sample_sums))
@@ -134,9 +143,10 @@ class Program:
             by_channel=pointers("A", self.by_channel + self.by_sample),
             results=pointers(element, [result + section for result in self.results]),
             wide=pointers("A", self.wide),
+            in_fp8=pointer("uint8_t", "".join(self.in_fp8)),
             mask=pointer("uint8_t", "mask" if self.reads_mask or self.writes_mask else None),
         )
-        declaration = f"{self.code(name)}\nusing {name} = Fused<{element}, {name}Code>;"
+        declaration = f"{self.code(name, element)}\nusing {name} = Fused<{element}, {name}Code>;"
         return parameters.declared(name, declaration, fields)
 
     def in_sections(self, widths: Widths, channels: int, element: str = "T") -> Value:
@@ -144,7 +154,7 @@ class Program:
         each = lambda section, _: self.parameter("Epilogue", element, section)
         return parameters.in_sections(widths, channels, each)
 
-    def code(self, name: str) -> str:
+    def code(self, name: str, element: str = "T") -> str:
         step, results = self._step, self._step.results
         counts = dict(
             kTensors=len(self.tensors),
@@ -157,6 +167,7 @@ class Program:
             kSums=len(self.sums),
             kReadsMask=self.reads_mask,
             kWritesMask=self.writes_mask,
+            kWritesFp8=len(self.in_fp8),
             kIsIdentity=step.value is Z,
         )
         small = [*map(expression.channel, self.by_channel), *map(expression.sample, self.by_sample)]
@@ -178,11 +189,13 @@ class Program:
             **{f"outputs.wide[{k}][i] =": results[n] for k, n in enumerate(self.wide_results)},
             **{f"outputs.terms[{k}][i] =": results[n] for k, n in enumerate(self.sums)},
             **({"outputs.bits[i] =": results["mask"]} if self.writes_mask else {}),
+            **({"outputs.in_fp8[i] =": results[self.in_fp8[0]]} if self.in_fp8 else {}),
             "return": step.value,
         }
         return "\n".join(
             [
                 f"struct {name}Code {{",
+                f"  using Stored = {element};",
                 *(f"  static constexpr int {key} = {int(n)};" for key, n in counts.items()),
                 "  template <typename Given>",
                 "  static __forceinline__ void Prepare(const Given& given, int i, A* prepared) {",

@@ -16,6 +16,7 @@ from jaxdnn._nvrtc import compiler, parameters, variants
 from jaxdnn._nvrtc.parameters import WORKSPACE, Binding, Field
 
 _TYPES = dict(float32="float", float64="double", float16="__half", bfloat16="__nv_bfloat16")
+_TYPES["uint8"] = "uint8_t"  # It holds FP8.
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_AXES = 5  # Of a tensor map.
 

@@ -53,7 +53,8 @@ def _compiled(variant):
         Path(folder, "variant.cuh").write_text(variant)
         Path(folder, "entry.cc").write_text(_ENTRY.format(template=template, kernel=kernel))
         includes = [f"-I{path}" for path in (folder, Path(__file__).parent, library.SOURCES)]
-        itemsize = f"-DJAXDNN_ITEMSIZE={4 if 'using T = float;' in variant else 2}"
+        element = re.search(r"using T = (\w+);", variant)[1]
+        itemsize = f"-DJAXDNN_ITEMSIZE={dict(float=4, uint8_t=1).get(element, 2)}"
         subprocess.run(["g++", *_FLAGS, itemsize, *includes, "entry.cc"], cwd=folder, check=True)
         function = ctypes.CDLL(f"{folder}/a.out").launch
     function.restype = ctypes.c_char_p

@@ -20,6 +20,19 @@ __device__ __forceinline__ float Minimum(float a, float b) {
   return a;
 }
 
+// As e4m3. What is too large saturates.
+template <typename A>
+__device__ __forceinline__ uint32_t FourInFp8(const A* values) {
+  uint32_t word;
+  asm("{.reg .b16 low, high;"
+      " cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;"
+      " cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      " mov.b32 %0, {low, high};}"
+      : "=r"(word)
+      : "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]));
+  return word;
+}
+
 // The hardware's sine and cosine are good to 2^-20 between -pi and pi, which half precision cannot
 // show. The library's are ten times as long, and would be inlined for each of a thread's elements.
 __device__ __forceinline__ float WithinOneTurn(float angle) {

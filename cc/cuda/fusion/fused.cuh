@@ -23,6 +23,7 @@ struct Fused : Code {
   const A* by_channel[Room(kByChannel + kBySample)];  // The last have a row for each sample.
   T* results[Room(kResults)];
   A* wide[Room(kWideTensors + kWideResults)];  // Tensors and then results, in the type of sums.
+  uint8_t* in_fp8;
   uint8_t* mask;  // A byte for 16 bytes of a tensor, and in it a bit for each element.
 
   // What is the same for a whole channel, such as a frozen norm's scale / sqrt(var + eps).
@@ -43,6 +44,7 @@ struct Fused : Code {
   struct Outputs {
     A results[Room(kResults)][V];
     A wide[Room(kWideResults)][V];
+    A in_fp8[V];
     A terms[Room(kSums)][V];  // Of the sums, which the kernel adds up.
     bool bits[V];
   };
@@ -89,6 +91,11 @@ struct Fused : Code {
   __device__ __forceinline__ void Write(int64_t at, const Outputs<V>& outputs) const {
     Each<kResults>([&](int k) { Store(results[k] + at, outputs.results[k]); });
     Each<kWideResults>([&](int k) { Store(wide[kWideTensors + k] + at, outputs.wide[k]); });
+    if constexpr (Code::kWritesFp8) {
+      Pack<uint8_t, V> bytes;
+      Each<V / 4>([&](int i) { bytes.parts[i] = FourInFp8(outputs.in_fp8 + 4 * i); });
+      Store(in_fp8 + at, bytes);
+    }
     if constexpr (Code::kWritesMask) {
       static_assert(V * sizeof(T) == 16);
       uint32_t bits = 0;

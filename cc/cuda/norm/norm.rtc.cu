@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kColumnThreads, 1)
       Load(p.mean + channel, mean);
       Load(p.var + channel, var);
     }
-    if (Epilogue::kResults == 0 || !column.active) return;
+    if (Epilogue::kResults + Epilogue::kWritesFp8 == 0 || !column.active) return;
     const auto x = column.In(p.x);
     const auto y = column.In(p.epilogue);
     const FusedStreams<Epilogue> streams(y.own, kSpareSlots + p.plan.slots);

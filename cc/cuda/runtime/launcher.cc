@@ -113,8 +113,9 @@ CUtensorMap EncodeTensorMap(void* data, DType type, const Binding& binding) {
     box[i] = binding.box[i] * binding.steps[i];
     steps[i] = binding.steps[i];
   }
-  const auto element =
-      type == DType::kF32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto element = type == DType::kF32  ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                       : type == DType::kU8 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
+                                            : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult status =
       encode(&map, element, binding.rank, data, sizes, pitches, box, steps,

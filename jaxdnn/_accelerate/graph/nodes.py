@@ -193,6 +193,7 @@ class Graph:
         inputs = [given(a, v.aval) for a, v in zip(args, opened(jaxpr)[0].invars, strict=True)]
         for node, layer in zip(reversed(inputs), reversed(layers)):
             node.layer = layer
+        self.has_arguments = bool(inputs)  # After the first pass, only a body has any.
         self.outs = build(jaxpr, inputs, self.nodes)
         self.effects = [node for node in self.nodes if has_effects(node)]
         self.live = reachable(self.outs + self.effects, lambda node: node.args)

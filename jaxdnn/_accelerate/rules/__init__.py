@@ -14,6 +14,7 @@ from jaxdnn._accelerate.rules.deferred_gradient import activation_gradient, bias
 from jaxdnn._accelerate.rules.dense import dense, is_large_half_product
 from jaxdnn._accelerate.rules.emitted_moments import emitted_moments
 from jaxdnn._accelerate.rules.epilogue import epilogue
+from jaxdnn._accelerate.rules.fp8 import FP8 as FP8
 from jaxdnn._accelerate.rules.hard_sigmoid import hard_sigmoid
 from jaxdnn._accelerate.rules.layer_norm import layer_norm
 from jaxdnn._accelerate.rules.layout import LAYOUT

@@ -60,7 +60,7 @@ class FusedRules(Multilinear):
     def jvp(self, name: str, call: Call, args: Arrays, moving: Arrays) -> tuple[Arrays, Arrays]:
         if Y_SUM in call.results:
             return self._with_y_sum_apart(call, args, moving)
-        if _is_bare(call, args):
+        if _is_bare(call, args) and name not in call.spec.fp8_passes:
             return super().jvp(name, call, args, moving)
         if name == "w":
             return self._with_prologue_apart(call, args, moving)
@@ -80,6 +80,8 @@ class FusedRules(Multilinear):
             beside_w = {bias: moving[bias]}
             ending = replace(ending, moving=tuple(n for n in ending.moving if n != bias))
         outs, saved = self._forward(name, call, args, ending)
+        if name in spec.fp8_passes:  # Rounding is not linear, so the tangents do without it.
+            call = replace(call, spec=replace(spec, fp8_passes=spec.fp8_passes.replace(name, "")))
         args, moving = (Arrays(a, w=a.w.astype(dtype)) if "w" in a else a for a in (args, moving))
 
         douts, terms = Arrays(), []

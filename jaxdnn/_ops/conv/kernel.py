@@ -20,13 +20,15 @@ from jaxdnn._fusion.expression import Z
 from jaxdnn._fusion.peeling import Refusal, has_arithmetic_by_channel, peel
 from jaxdnn._fusion.program import program_of
 from jaxdnn._ops.arguments import widen
+from jaxdnn._ops.conv import in_fp8
 from jaxdnn._ops.conv.definition import y_sum
-from jaxdnn._ops.conv.spec import SOURCES, Y_SUM, ConvSpec, Problem
+from jaxdnn._ops.conv.spec import GIVEN_BYTES, GIVEN_SCALE, SOURCES, Y_SUM, ConvSpec, Problem
 
 # What one more small kernel adds to a step, on an H100.
 LAUNCH_MICROSECONDS = 4
 # Its exact functions and half-precision roundings take this many times our instructions.
 _SLOWNESS_OF_XLA = 5
+FP8_NOTE = "FP8 operands (float8_e4m3fn), since it is bound by arithmetic"
 
 Solve = Callable[[Problem, Arrays], Mapping[str, Array]]
 
@@ -51,7 +53,13 @@ def solve_peeled(
     """Gives `solve` what it takes of the epilogue, and leaves the rest to XLA."""
     peeled, result = peel(problem.spec.epilogue, refusal), problem.result
     site.notes.extend(peeled.notes)
-    needed = {*"xwy", *problem.spec.prologue.operands, *peeled.taken.operands}
+    needed = {
+        *"xwy",
+        GIVEN_BYTES,
+        GIVEN_SCALE,
+        *problem.spec.prologue.operands,
+        *peeled.taken.operands,
+    }
     operands = Arrays((name, v) for name, v in a.items() if name in needed)
     out = dict(solve(problem.ending_with(peeled.taken), operands))
     if not peeled.rest:
@@ -68,6 +76,13 @@ def _after_known_prologue(result: str, spec: ConvSpec, a: Arrays) -> tuple[ConvS
     if value.args[0] is Z:
         return replace(spec, prologue=spec.prologue[1:]), a
     return replace(spec, prologue=Chain()), Arrays(a | {SOURCES[result]: a[value.args[0].label]})
+
+
+def _without_fp8_kernel(site: Site, result: str, a: Arrays) -> Arrays:
+    on_cpu = site.platform == "cpu"
+    site.notes.append(f"it emulates {FP8_NOTE}" if on_cpu else "it runs in bfloat16 on this card")
+    kept = Arrays((name, v) for name, v in a.items() if name not in (GIVEN_BYTES, GIVEN_SCALE))
+    return Arrays(kept | in_fp8.rounded(result, a)) if on_cpu else kept
 
 
 @dataclass(frozen=True)
@@ -91,6 +106,7 @@ class ConvKernel:
     prologue_refusal: Callable[[Problem], str] = lambda problem: "it takes no prologue"
     can_sum_y: Callable[[Problem], bool] = lambda problem: False
     takes_sections: Callable[[Problem], bool] = lambda problem: False
+    takes_fp8: bool = False
 
     def candidate(self, result: str) -> Candidate:
         run, estimate = partial(self._run, result), partial(self._estimate, result)
@@ -184,6 +200,8 @@ class ConvKernel:
                 )
             if problem.x_sections or problem.y_sections:
                 site.notes.append("it needs no concatenation or split")
+        if result in spec.fp8_passes and not self.takes_fp8:
+            a = _without_fp8_kernel(site, result, a)
         if "w" in a and not self.is_self_contained:
             a["w"] = a.w.astype(problem.dtype)
             # With the channels first, the caller's weight is the transposed one.

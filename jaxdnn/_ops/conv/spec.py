@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 from jax import lax
 
 from jaxdnn._core.call import Arrays, Widths
@@ -19,6 +20,7 @@ from jaxdnn._ops.window import Window
 
 SOURCES = {"y": "x", "x": "y", "w": "x"}  # The operand with a batch, for each result.
 Y_SUM = "y_sum"
+GIVEN_BYTES, GIVEN_SCALE = "source_in_fp8", "source_scale"  # If its producer has rounded it.
 VECTOR = 8  # The tensor-core kernels take rows of a multiple of this many 16-bit elements.
 
 
@@ -46,6 +48,7 @@ class ConvSpec:
     epilogue: Chain = field(default_factory=Chain)
     channels_first: bool = field(default=False, repr=False)  # Whether the caller's arrays are.
     stays_channels_first: bool = field(default=False, repr=False)  # See neighbours.py.
+    fp8_passes: str = field(default="", repr=False)  # The results of those that take FP8 operands.
 
     @property
     def bare(self) -> "ConvSpec":
@@ -53,7 +56,7 @@ class ConvSpec:
 
     @property
     def batched(self) -> frozenset[str]:
-        return self.prologue.batched | self.epilogue.batched
+        return self.prologue.batched | self.epilogue.batched | {GIVEN_BYTES}
 
     @property
     def sources(self) -> dict[str, set[str]]:
@@ -97,6 +100,7 @@ class Problem(NamedTuple):
     sums_y: bool = False  # Whether a weight gradient's kernel also gives `Y_SUM`.
     x_sections: Widths = ()  # The epilogue's tensors are stored as its result is.
     y_sections: Widths = ()
+    in_fp8: bool = False  # Whether its factors are. `dtype` is then only that of its results.
 
     @staticmethod
     def of(result: str, spec: ConvSpec, a: Arrays) -> "Problem":
@@ -108,6 +112,10 @@ class Problem(NamedTuple):
 
     def ending_with(self, epilogue: Chain) -> "Problem":
         return self._replace(spec=replace(self.spec, epilogue=epilogue))
+
+    @property
+    def factor_type(self) -> np.dtype:
+        return np.dtype(np.uint8) if self.in_fp8 else self.dtype
 
     def widths(self, name: str) -> Widths:
         return dict(x=self.x_sections, y=self.y_sections).get(name, ())

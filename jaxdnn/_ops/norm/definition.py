@@ -14,7 +14,10 @@ from jaxdnn._core.call import Arrays
 from jaxdnn._fusion import adjoint, bit_mask
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.evaluation import evaluate
+from jaxdnn._fusion.expression import IN_FP8, Z, channel
 from jaxdnn._ops.arguments import wide_type, widen
+
+Y_IN_FP8, FP8_GAIN = "y" + IN_FP8, "fp8_gain"
 
 
 @dataclass(frozen=True)
@@ -38,12 +41,27 @@ class NormSpec:
     sample_ndim: int = 0  # of samples that have this many axes.
     prologue: Chain = field(default_factory=Chain)
     defers_gate: bool = False  # Whether the result's reader takes the gradient through the ReLU.
+    y_is_unread: bool = False  # Whether a kernel may write only `Y_IN_FP8`.
 
     @property
     def differentiated(self) -> "NormSpec":
-        if not self.defers_gate:
+        if not (self.defers_gate or self.gives_fp8):
             return self
         return replace(self, epilogue=self.epilogue[:-1], defers_gate=False)
+
+    @property
+    def gives_fp8(self) -> bool:
+        return Y_IN_FP8 in self.epilogue.whole.results
+
+    def writing_fp8(self) -> "NormSpec":
+        """For a result that is read only by a convolution with FP8 operands."""
+        rounding = Chain.emit(Y_IN_FP8, Z * channel(FP8_GAIN))
+        return replace(self, epilogue=self.epilogue + rounding, y_is_unread=True)
+
+    @property
+    def before_a_backward_pass(self) -> "NormSpec":
+        """The weight gradient of that convolution does read y."""
+        return replace(self, y_is_unread=False)
 
     def spread(self, values: Array, x: Array) -> Array:
         """Gives a parameter or statistic the rank of `x`."""
@@ -206,6 +224,7 @@ def outline(spec: NormSpec, a: Arrays) -> Mapping[str, Array]:
     shape = (*batch, *(a.x.shape[axis] for axis in spec.axes))
     statistic = lax.pmean(jnp.zeros_like(a.x, wide_type(a.x.dtype), shape), spec.axis_name)
     results = dict(y=a.x, mean=statistic, var=statistic) | handed_on(spec, a)
+    results |= {Y_IN_FP8: jnp.zeros_like(a.x, jnp.uint8)} if spec.gives_fp8 else {}
     return results | ({"mask": bit_mask.like(a.x)} if spec.takes_mask(a.x) else {})
 
 

@@ -15,6 +15,7 @@ from jaxdnn._core.partition import Shards
 from jaxdnn._core.site import Site
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._ops.norm.definition import (
+    Y_IN_FP8,
     NormSpec,
     group_means,
     handed_on,
@@ -65,7 +66,7 @@ def forward(kind: type[Kernels], site: Site, spec: NormSpec, a: Arrays) -> Mappi
     stats = dict(mean=view.small(a.mean), var=view.small(a.var)) if spec.frozen else {}
     if "known_mean" in a:
         stats = dict(mean=view.small(a.known_mean), var=view.small(a.known_var))
-    writes = site.wants("y") or site.wants("mask")
+    writes = any(map(site.wants, ("y", "mask", Y_IN_FP8)))
     if not stats and (kernels.spans or not writes):
         stats = kernels.normalise({}, None)
         if kernels.spans:

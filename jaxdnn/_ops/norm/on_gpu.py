@@ -4,19 +4,19 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxdnn._core import sections
 from jaxdnn._core.call import Arrays
 from jaxdnn._core.site import Site
-from jaxdnn._fusion import adjoint, bit_mask
+from jaxdnn._fusion import adjoint, bit_mask, fp8
 from jaxdnn._fusion.chain import Chain, Step
 from jaxdnn._fusion.program import Program, program_of
 from jaxdnn._nvrtc.launch import Target
 from jaxdnn._nvrtc.parameters import Field, Value, in_sections, pointer, pointers, real, record
 from jaxdnn._ops import columns
-from jaxdnn._ops.arguments import like
-from jaxdnn._ops.norm.definition import NormSpec
+from jaxdnn._ops.arguments import like, widen
+from jaxdnn._ops.norm.definition import FP8_GAIN, Y_IN_FP8, NormSpec
 from jaxdnn._ops.norm.natives import Kernels, Small
 
 FORWARD, BACKWARD = Target("norm"), Target("norm_grad")
@@ -61,15 +61,29 @@ class OnGpu(Kernels):
         }
 
     def normalise(self, stats: Small, epilogue: Chain | None) -> dict[str, Array]:
-        view, x = self.view, self.operands["x"]
-        program = program_of(Step() if epilogue is None else epilogue.whole.emitting("y"))
+        """Of y and its copy in FP8, XLA derives the one that is not expected to be read."""
+        if epilogue is None or not self.spec.gives_fp8:
+            return self._write(stats, Step() if epilogue is None else epilogue.whole.emitting("y"))
+        gain = lax.broadcast_to_rank(self.a[FP8_GAIN], self.a.x.ndim)
+        if not self.site.device.has_fp8:
+            out = self._write(stats, epilogue[:-1].whole.emitting("y"))
+            return out | {Y_IN_FP8: fp8.to_bytes(widen(out["y"]) * gain)}
+        if not self.spec.y_is_unread:
+            return self._write(stats, epilogue.whole.emitting("y"))
+        out = self._write(stats, epilogue.whole)
+        return out | dict(y=(fp8.from_bytes(out[Y_IN_FP8]) / gain).astype(self.a.x.dtype))
+
+    def _write(self, stats: Small, step: Step) -> dict[str, Array]:
+        view, x, program = self.view, self.operands["x"], program_of(step)
         operands = self.operands | dict(stats) | self._operands_of(program)
         widths = () if program.streams or program.writes_mask else self.site.call.widths("y")
         results = dict.fromkeys(program.results, sections.type_in(x, widths))
         results |= {} if stats else dict(mean=view.statistic, var=view.statistic)
         if program.writes_mask:
             results["mask"] = like(bit_mask.shape(self.a.x.shape, x.dtype), jnp.uint8)
-        rereads = not stats and epilogue is not None
+        results |= dict.fromkeys(program.in_fp8, like(x.shape, jnp.uint8))
+        written = program.results + program.in_fp8
+        rereads = not stats and bool(written)
         work = self._work(program, passes=1, sums=not stats, ring=8, rereads=rereads)
         fields = self._fields(operands | results, "x", "scale bias mean var")
         fields["epilogue"] = program.in_sections(widths, view.channels)
@@ -77,7 +91,7 @@ class OnGpu(Kernels):
         out = columns.run(
             self.site, FORWARD, "norm/norm", work, operands, results, constants, fields
         )
-        return out | {name: view.restore_full(out[name]) for name in program.results}
+        return out | {name: view.restore_full(out[name]) for name in written}
 
     def gradients(self, dy: Array, prologue: Step, given: Small, dx: bool) -> dict[str, Array]:
         view, x, sums = self.view, self.operands["x"], "offset" not in given

@@ -80,7 +80,7 @@ __device__ __forceinline__ Span Locate(const Parameters& p, Part part, const Poi
 // come.
 __device__ __forceinline__ void PrefetchTensors(const Parameters& p, unsigned thread, Part part,
                                                 const Point& corner, int phase) {
-  constexpr int kLine = 128 / sizeof(T), kLines = CeilDiv(kBlockColumns, kLine);
+  constexpr int kLine = 128 / sizeof(Result), kLines = CeilDiv(kBlockColumns, kLine);
 #pragma unroll 1
   for (; Epilogue::kTensors && thread < Source::kPositions * kLines; thread += kProducers) {
     const Span to = Locate(p, part, corner, phase, thread / kLines, thread % kLines * kLine);

@@ -99,7 +99,7 @@ def _estimate(site: Site, problem: Problem) -> float | None:
     return microseconds * _margin(device, problem)
 
 
-def _refusal(problem: Problem, epilogue: Chain) -> str:
+def refusal(problem: Problem, epilogue: Chain) -> str:
     fused = specialised.program(epilogue, "y")
     if fused.writes_mask:
         return "it writes no bit mask"
@@ -131,8 +131,8 @@ def _prologue_refusal(problem: Problem) -> str:
 
 
 def _transposes(problem: Problem) -> bool:
-    """The tensor cores read TF32 only with the depth last, as a data gradient has it."""
-    return problem.result == "y" and problem.in_tf32
+    """The tensor cores read TF32 and FP8 only with the depth last, as a data gradient has it."""
+    return problem.result == "y" and (problem.in_tf32 or problem.in_fp8)
 
 
 def _factors(problem: Problem, a: Arrays) -> dict[str, Array]:
@@ -156,7 +156,7 @@ def _weight_gradient(
     return {name: value.sum(0) if name == Y_SUM else value for name, value in out.items()}
 
 
-def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
+def launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     _check_sizes(problem)
     plan, result = _planned(site, problem)[1], problem.result
     if isinstance(plan, weight_gradient.Plan):
@@ -164,33 +164,33 @@ def _launch(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     target, out = _TARGETS[result], specialised.result_of(problem)
     if plan.grid.splits == 1:
         fused = specialised.program(problem.spec.epilogue, result)
-        launch, factors = plan.launch(fused), _factors(problem, a)
+        kernel, factors = plan.launch(fused), _factors(problem, a)
         return specialised.run_with_epilogue(
-            site, target, launch, fused, factors, a, out, plan.grid.shares, plan.grid.samples
+            site, target, kernel, fused, factors, a, out, plan.grid.shares, plan.grid.samples
         )
 
     def in_splits(bare: Problem, a: Arrays) -> Mapping[str, Array]:
-        launch, splits = plan.launch(specialised.program(Chain(), WORKSPACE)), plan.grid.splits
+        kernel, splits = plan.launch(specialised.program(Chain(), WORKSPACE)), plan.grid.splits
         return specialised.run_split_k(
-            site, target, launch, splits, _factors(bare, a), {result: out}
+            site, target, kernel, splits, _factors(bare, a), {result: out}
         )
 
-    refusal = "it has so few tiles that blocks share out their sums"
-    return solve_peeled(site, problem, a, lambda _: refusal, in_splits)
+    reason = "it has so few tiles that blocks share out their sums"
+    return solve_peeled(site, problem, a, lambda _: reason, in_splits)
 
 
 def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     site.notes.append("an implicit GEMM")
     # A vmap's large problems each get a launch, which spares the transposes that merge them.
     merges = problem.floor(site.device) < LAUNCH_MICROSECONDS
-    solver = Solver(site, functools.partial(_launch, site), takes_groups=merges)
+    solver = Solver(site, functools.partial(launch, site), takes_groups=merges)
     return solver.rewritten(problem, a, steps=())
 
 
 CANDIDATE = ConvKernel(
     "the implicit GEMM",
     _estimate,
-    _refusal,
+    refusal,
     _run,
     prologue_refusal=_prologue_refusal,
     takes_sections=lambda problem: problem.spec.groups == 1,

@@ -11,17 +11,13 @@ from jaxdnn._ops.conv.implicit_gemm.patch import Patch, Source
 from jaxdnn._ops.conv.implicit_gemm.pipeline import PRODUCERS
 
 
-def has_depth_in_rows(result: Source) -> bool:
-    """As Flax stores the weights of a forward pass. The tensor cores cannot read TF32 so."""
-    return result.name == "y" and result.itemsize == 2
-
-
 class Weights:
     """What a block reads of w for each tap."""
 
     def __init__(self, patch: Patch, columns: Columns, result: Source, has_tma: bool) -> None:
         self._patch, self.result, depth = patch, result, patch.depth
-        self.depth_in_rows = has_depth_in_rows(result)
+        # As Flax stores the weights of a forward pass. The tensor cores cannot read TF32 or FP8 so.
+        self.depth_in_rows = result.name == "y" and patch.source.itemsize == 2
         if self.depth_in_rows:
             self._across, self._down = result, patch.source
             self._tap = Panels.of(depth.vectors * result.vector, columns.groups * columns.tiles)
@@ -29,7 +25,7 @@ class Weights:
             self._across, self._down = patch.source, result
             self._tap = Panels.of(columns.tiles * TILE_COLUMNS, columns.groups * depth.vectors)
         self._has_one_phase = len(patch.taps_of_phases) == 1
-        self.by_tma = has_tma and self._across.piece == result.vector
+        self.by_tma = has_tma and self._across.piece == self._across.vector
         self.by_tma &= self._tap.rows <= LONGEST_BOX
         self.most_taps = LONGEST_BOX if self.by_tma and self._has_one_phase else sys.maxsize
         self.tap_bytes = self._tap.panels * self._tap.rows * self._tap.row_bytes

@@ -10,7 +10,10 @@ from jaxdnn._ops.arguments import ceil_div, part_size
 TILE_COLUMNS = 8  # Those of one product.
 _MOST_OF_WARP, _MOST_OF_BLOCK = 8, 16  # In tiles.
 _WGMMA_TYPES = dict(
-    bfloat16="k16.f32.bf16.bf16", float16="k16.f32.f16.f16", float32="k8.f32.tf32.tf32"
+    bfloat16="k16.f32.bf16.bf16",
+    float16="k16.f32.f16.f16",
+    float32="k8.f32.tf32.tf32",
+    uint8="k32.f32.e4m3.e4m3",
 )
 
 
@@ -52,7 +55,7 @@ class Columns:
         count = 4 * self.of_warp
         names = [f"%{i}" for i in range(count + 6)]
         sums, left = (f"{{{','.join(part)}}}" for part in (names[:count], names[count:-2]))
-        transposed = f", {names[-1]}" * (dtype.itemsize == 2)  # TF32 cannot be.
+        transposed = f", {names[-1]}" * (dtype.itemsize == 2)  # No other type can be.
         name = f"wgmma.mma_async.sync.aligned.m64n{2 * count}{_WGMMA_TYPES[dtype.name]}"
         outputs = ", ".join(f'"+f"(sums[{i // 4}][{i % 4}])' for i in range(count))
         inputs = ", ".join([*(f'"r"(a[{i}])' for i in range(4)), '"l"(b)', '"n"(transposed)'])

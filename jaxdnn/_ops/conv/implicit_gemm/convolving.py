@@ -211,7 +211,7 @@ class Plan(NamedTuple):
         weight_taps, places = zip(*itertools.chain(*phases))
         return Launch(
             "conv/implicit_gemm/convolving",
-            problem.dtype,
+            problem.factor_type,
             dict(
                 kWarpsDown=warps // columns.warps,
                 **columns.constants(row_tiles, self.block.registers.consumer),
@@ -239,7 +239,7 @@ class Plan(NamedTuple):
             dict(
                 source=patch.parameter("Source"),
                 w_map=weights.tensor_map(self.chunk_taps),
-                w=pointer("T", "w").needing(columns.macro(problem.dtype)),
+                w=pointer("T", "w").needing(columns.macro(problem.factor_type)),
                 sizes=integers(
                     [problem.batch, *(a.out if result.name == "y" else a.size for a in axes)]
                 ),
@@ -345,4 +345,5 @@ def space(device: Device, problem: Problem, most_partials: int) -> Space[Plan]:
             yield from _plans_of(device, product, most_partials)
 
     columns = column_splits(result.groups, result.channels, device.has_wgmma)
+    columns = [each for each in columns if each.wgmma or not problem.in_fp8]
     return Space([_SHAPES, columns, depths(source, of_pass[-1])], plans)

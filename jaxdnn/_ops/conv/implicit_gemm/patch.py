@@ -39,8 +39,9 @@ class Source:
     def of(problem: Problem, name: str) -> "Source":
         spec = problem.spec
         channels = spec.inputs if name == "x" else spec.outputs
+        dtype = problem.dtype if name == problem.result else problem.factor_type
         return Source(
-            name, spec.groups, channels // spec.groups, problem.dtype.itemsize, problem.widths(name)
+            name, spec.groups, channels // spec.groups, dtype.itemsize, problem.widths(name)
         )
 
     @functools.cached_property

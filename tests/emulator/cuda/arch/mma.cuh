@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/arch/pack.cuh"
+#include "cuda/fusion/functions.cuh"
 #include "threads.h"
 
 namespace jaxdnn::cuda {
@@ -35,25 +36,30 @@ void MultiplyAdd(const uint32_t (&a)[4], const uint32_t* b, float (&sums)[4]) {
     float* sums;
   } offer = {a, b, sums};
   emulator::Collectively(offer, [](Offer** offers) {
-    float left[16][16], right[8][16];
+    constexpr int kInWord = sizeof(T) == 1 ? 4 : 2;
+    float left[16][8 * kInWord], right[8][8 * kInWord];
     auto unpack = [](uint32_t word, float* to) {
       if constexpr (std::is_same_v<T, float>) {
         to[0] = BitCast<float>(word & ~0x1fffu), to[1] = 0;
+      } else if constexpr (sizeof(T) == 1) {
+        for (int i = 0; i < 4; ++i) to[i] = FromFp8(word >> 8 * i);
       } else {
         for (int i = 0; i < 2; ++i) to[i] = BitCast<T>(static_cast<uint16_t>(word >> 16 * i));
       }
     };
     for (int lane = 0; lane < 32; ++lane) {
-      const int row = lane / 4, depth = lane % 4 * 2;
+      const int row = lane / 4, depth = lane % 4 * kInWord;
       for (int i = 0; i < 4; ++i) {
-        unpack(offers[lane]->a[i], &left[row + i % 2 * 8][depth + i / 2 * 8]);
+        unpack(offers[lane]->a[i], &left[row + i % 2 * 8][depth + i / 2 * 4 * kInWord]);
       }
-      for (int i = 0; i < 2; ++i) unpack(offers[lane]->b[i], &right[row][depth + 8 * i]);
+      for (int i = 0; i < 2; ++i) unpack(offers[lane]->b[i], &right[row][depth + 4 * kInWord * i]);
     }
     for (int lane = 0; lane < 32; ++lane) {
       for (int i = 0; i < 4; ++i) {
         const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
-        for (int k = 0; k < 16; ++k) offers[lane]->sums[i] += left[row][k] * right[column][k];
+        for (int k = 0; k < 8 * kInWord; ++k) {
+          offers[lane]->sums[i] += left[row][k] * right[column][k];
+        }
       }
     }
   });

@@ -7,7 +7,8 @@
 
 namespace jaxdnn::cuda {
 
-using Element = std::conditional_t<JAXDNN_ITEMSIZE == 4, uint32_t, uint16_t>;
+using Element = std::conditional_t<JAXDNN_ITEMSIZE == 4, uint32_t,
+                                   std::conditional_t<JAXDNN_ITEMSIZE == 2, uint16_t, uint8_t>>;
 
 // Its axes run from the fastest to the slowest.
 struct alignas(64) TensorMap {

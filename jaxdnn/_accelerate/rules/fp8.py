@@ -1,0 +1,135 @@
+"""Under `dtype=jnp.float8_e4m3fn`, marks the passes of convolutions that gain by FP8 operands.
+
+This depends on shapes alone, so a CPU rounds just what an H100 does.
+"""
+
+import math
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import jaxprs_in_params
+
+from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, equations, part, require
+from jaxdnn._accelerate.graph.rewriting import Matches, Pass
+from jaxdnn._accelerate.narrowing.kinds import PRODUCTS
+from jaxdnn._core import sections
+from jaxdnn._core.call import Call
+from jaxdnn._core.device import CARDS
+from jaxdnn._core.op import OPS
+from jaxdnn._fusion import fp8
+from jaxdnn._ops.conv.spec import GIVEN_BYTES, GIVEN_SCALE, SOURCES, Problem
+from jaxdnn._ops.norm.definition import FP8_GAIN, Y_IN_FP8
+
+_CARD = CARDS["H100"]
+_SHARE_OF_TIME = 0.6  # That FP8's products take, against those of half precision.
+_WEIGHT_MICROSECONDS = 12  # For the launches that scale and round a weight.
+_MEASURING_BYTES = 5  # For an element that XLA reads twice, and writes.
+_DEPTH = 32  # Of one product.
+_DEVIATIONS = 64  # A norm's result saturates at so many.
+_RESULTS = {"jaxdnn_conv": "y", "jaxdnn_conv_transpose": "x"}
+
+
+def _gains(problem: Problem, is_given: bool) -> bool:
+    source = problem.shape(SOURCES[problem.result])
+    measuring = 0 if is_given else _CARD.copying(_MEASURING_BYTES * math.prod(source))
+    in_fp8 = max(_SHARE_OF_TIME * problem.multiplying(_CARD), problem.copying(_CARD))
+    return in_fp8 + measuring + _WEIGHT_MICROSECONDS < problem.floor(_CARD)
+
+
+def _writing_norm(conv: Node, source: Node, graph: Graph) -> Node | None:
+    """The norm that gives the source to nothing else, if its parameters bound that."""
+    norm = source.args[0] if source.op == "get" and source.params["index"] == 0 else source
+    if norm.op not in ("jaxdnn_batch_norm", "jaxdnn_group_norm"):
+        return None
+    call, prologue = norm.params["call"], conv.params["call"].spec.prologue
+    is_bounded = [step.kind for step in call.spec.epilogue] in ([], ["activation"])
+    is_plain = call.spec.axes == (-1,) and not (
+        call.spec.frozen or call.implementation or call.instances
+    )
+    is_only = graph.readers[source] == {conv} and conv.args.count(source) == 1 and not prologue
+    return norm if is_bounded and is_plain and is_only and call.results[0] == "y" else None
+
+
+def _bound(node: Node, call: Call, values: Any, **more: Array) -> list[Any]:
+    """The op's results as its primitive lists them, with more operands."""
+    op, operands = OPS[node.eqn.primitive], sections.grouped(zip(call.operands, values))
+    varying = op.varying_alike(dict(more, like=values[0]))
+    out = op.bind(sections.by_array(call), operands | {name: varying[name] for name in more})
+    return [*sections.flat(out).values()]
+
+
+def _normalise(norm: Node, *values: Array) -> tuple[list[Any], Array]:
+    """Its results, the last of them in FP8, and that one's scale."""
+    call = norm.params["call"]
+    given = dict(zip(call.operands, values))
+    bound = _DEVIATIONS * abs(given.get("scale", jnp.ones(()))) + abs(given.get("bias", 0))
+    scale = fp8.scale_for(jnp.maximum(bound.max(), 1).astype(jnp.float32))
+    gain = jnp.broadcast_to(1 / scale, norm.eqn.outvars[0].aval.shape[-1:])
+    own = replace(call, spec=call.spec.writing_fp8(), results=(*call.results, Y_IN_FP8))
+    return _bound(norm, own, values, **{FP8_GAIN: gain}), scale
+
+
+def _marked(conv: Node, graph: Graph) -> dict[Node, Node]:
+    call, result = conv.params["call"], _RESULTS[conv.op]
+    spec, source = (
+        call.spec,
+        conv.args[[*map(sections.array_of, call.operands)].index(SOURCES[result])],
+    )
+    require(
+        not (call.implementation or call.instances),
+        "it names an implementation, or is under a vmap",
+    )
+    require(spec.groups == 1, "it has groups")
+    require(
+        spec.inputs % _DEPTH == spec.outputs % _DEPTH == 0,
+        f"its channels are no multiple of {_DEPTH}",
+    )
+    batch = math.prod(source.shape[: call.batch_ndim])
+    require(isinstance(batch, int), "its size is symbolic")
+    forward, backward = (
+        Problem(name, spec.bare, batch, source.dtype) for name in (result, SOURCES[result])
+    )
+    norm = _writing_norm(conv, source, graph)
+    require(_gains(forward, bool(norm)), "it is too small, or bound by memory")
+    passes = result + backward.result * _gains(backward, False)
+    call = replace(call, spec=replace(spec, fp8_passes=passes))
+
+    def convolve(*values: Any) -> Any:
+        given = {GIVEN_BYTES: values[-1][0][-1], GIVEN_SCALE: values[-1][1]} if norm else {}
+        results = _bound(conv, call, values, **given)
+        return results if len(results) > 1 else results[0]
+
+    if not norm:
+        return {conv: Node("marked", conv.args, run=convolve)}
+    first = Node("joined", norm.args, run=partial(_normalise, norm), origin=norm)
+    of_norm = Node("joined", [first], run=lambda pair: pair[0][:-1])
+    return {
+        conv: Node("marked", [*conv.args, first], run=convolve),
+        norm: part(of_norm, 0) if norm is source else of_norm,
+    }
+
+
+def _multiplies(node: Node) -> bool:
+    inner = (eqn for body in jaxprs_in_params(node.params) for eqn in equations(body))
+    return any(op.startswith(PRODUCTS) for op in (node.op, *(e.primitive.name for e in inner)))
+
+
+class _InFp8(Pass):
+    def match(self, graph: Graph) -> Matches:
+        products, plan = [*filter(_multiplies, sorted(graph.live))], {}
+        ends = [] if graph.has_arguments else products[:1] + products[-1:]
+        for node in products:
+            if node.op in _RESULTS and node.eqn.outvars[0].aval.dtype == jnp.bfloat16:
+                try:
+                    require(node not in ends, "it is the first or the last layer")
+                    plan |= _marked(node, graph)
+                except NoMatch as why:
+                    earlier = [text for _, text in node.params["call"].notes]
+                    graph.remarks[node] = "; ".join([*earlier, f"it stays bfloat16, because {why}"])
+        return Matches(plan, {}, {})
+
+
+FP8 = _InFp8(())
