@@ -18,13 +18,13 @@ def jitter(tree):
     return jax.tree.map(move, tree)
 
 
-def recognised(fn, *args):
+def recognised(fn, *args, **options):
     """Such as {"conv": 1, "batch_norm+residual+relu": 1}. A norm's own bias is left out."""
 
     def name(row):
         return "+".join([row.op, *(f for f in row.fused if f != "bias" or "norm" not in row.op)])
 
-    rows = jaxdnn.explain(fn, *args).rows
+    rows = jaxdnn.explain(fn, *args, **options).rows
     assert not [row for row in rows if "a rule failed" in row.reason]
     return Counter(name(row) for row in rows if not row.reason.startswith("left"))
 

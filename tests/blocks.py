@@ -107,7 +107,7 @@ class Block(NamedTuple):
 
     def check(self, measure=results):
         args = self.arguments()
-        assert recognised(self.fast(), *args) == self.marked
+        assert recognised(self.fast(), *args, platform="cpu") == self.marked
         self.assert_as_good_as_plain(measure(self.fast(), args, strictly), args, measure)
 
     def check_large(self):

@@ -25,6 +25,7 @@ from jaxdnn._core import device
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._fusion.expression import Z, apply
 from jaxdnn._nvrtc import disk_cache, variants
+from jaxdnn._ops.conv import rewrites
 from jaxdnn._ops.conv.candidates import gemm, implicit_gemm
 from jaxdnn._ops.conv.implicit_gemm import cost
 from jaxdnn._ops.conv.implicit_gemm.search import Space
@@ -366,3 +367,23 @@ def test_the_emulator_runs_a_kernel_that_was_written_without_it():
         y = jax.jit(case.conv)(jnp.asarray(x, case.dtype), jnp.asarray(w, case.dtype))
     assert [variant.split()[1] for variant in found] == ["cuda/conv/gemm.rtc.cu"]
     np.testing.assert_array_equal(np.float64(y), x @ w[0, 0])
+
+
+@cases(
+    "case",
+    [
+        pytest.param(KINDS["a stem"], marks=pytest.mark.slow),
+        pytest.param(Case((8, 224, 224, 3), (7, 7), 64, stride=2), marks=pytest.mark.gpu),
+    ],
+)
+def test_an_image_may_be_copied_to_align_it(case, monkeypatch):
+    def last_form(site, problem):
+        aligned = partial(rewrites.round_channels, multiple=4)
+        return 0, (aligned, rewrites.space_to_depth) * (problem.result != "x")
+
+    monkeypatch.setattr(implicit_gemm, "_cheapest_form", last_form)
+    theirs = lambda x, w, bias: case.in_torch(x, w) + bias
+    with running(None):
+        assert_exact(
+            case.conv, theirs, integers(case.shape, case.weights, (case.outputs,)), "bfloat16"
+        )

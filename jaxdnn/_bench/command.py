@@ -58,7 +58,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--peers",
         nargs="*",
         choices=["xla", "eager", "compiled"],
-        help="of single ops. By default plain JAX, and PyTorch's eager mode if it is installed",
+        help="of single ops. By default plain JAX, and PyTorch's eager mode if it is installed. "
+        "A training step on a GPU takes `compiled` too, if timm has its network",
     )
     add(
         "--against",
@@ -82,6 +83,10 @@ def _has_torch(on_gpu: bool) -> bool:
     return not on_gpu or subprocess.run(check, capture_output=True).returncode == 0
 
 
+def _with_timm(args: argparse.Namespace, on_gpu: bool) -> bool:
+    return on_gpu and "training" in args.suites and "compiled" in (args.peers or ())
+
+
 def _check(args: argparse.Namespace, on_gpu: bool) -> None:
     """Before anything runs, so that no result is lost."""
     if unknown := [suite for suite in args.suites if suite not in SUITES]:
@@ -101,9 +106,11 @@ def _check(args: argparse.Namespace, on_gpu: bool) -> None:
         sys.exit(f"bench: --chart is {args.chart}; it must end in .png, .svg or .pdf")
     needs = ["matplotlib"] * bool(args.chart)
     if {*_NETWORK_SUITES, "tensor"} & {*args.suites}:
-        needs += ["equinox", "flax", "optax", "sklearn"]
+        needs += ["equinox", "flax", "optax"]
     if missing := _lacks(*needs):
         sys.exit(f"bench: this needs {', '.join(missing)}; install jaxdnn's `bench` extra")
+    if _with_timm(args, on_gpu) and _lacks("timm"):
+        sys.exit("bench: the peer `compiled` of a training step needs timm")
     if {"eager", "compiled"} & {*(args.peers or ())} and not _has_torch(on_gpu):
         sys.exit("bench: these peers need a PyTorch that runs on the same device")
 
@@ -117,7 +124,7 @@ def _cases(suite: str, on_gpu: bool) -> list[Any]:
 
 def _run(suite: str, chosen: list[Any], args: argparse.Namespace, on_gpu: bool) -> Iterator[Result]:
     if suite in _NETWORK_SUITES:
-        return steps.run(chosen, args.jobs, args.kernels and on_gpu)
+        return steps.run(chosen, args.jobs, args.kernels and on_gpu, _with_timm(args, on_gpu))
     if suite == "tensor":
         return tensor_kernels.run(chosen, _has_torch(on_gpu))
     peers = ["xla"] + ["eager"] * _has_torch(on_gpu) if args.peers is None else args.peers

@@ -9,6 +9,7 @@ import multiprocessing
 import statistics
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,14 +17,13 @@ import jax
 import numpy as np
 
 import jaxdnn
-from jaxdnn._bench import device_time
+from jaxdnn._bench import device_time, timm_steps
 from jaxdnn._bench.result import Result
 
 _TIMED_RATE = 1e-9  # The random networks diverge at usual rates, without a warm-up.
 _COMPILING_AT_ONCE = (
     5  # XLA tunes on the GPU while it compiles, so more only get in each other's way.
 )
-_PEAK_RATE = 4e-3
 _CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
 
 
@@ -123,8 +123,7 @@ class Step:
         labels_and_rate = jax.device_put((labels, np.float32(_TIMED_RATE)))
         self.data = (images, *labels_and_rate) if case.training else (images,)
         momentum = jax.tree.map(np.zeros_like, variables["params"]) if case.training else ()
-        self.start = jax.device_get((variables, momentum))
-        self.state = jax.device_put(self.start)
+        self.state = jax.device_put(jax.device_get((variables, momentum)))
 
         if case.training:
             step = jax.jit(lambda *args: _train(apply, *args), donate_argnums=0)
@@ -171,22 +170,6 @@ class Step:
             times.append((time.perf_counter() - start) / steps)
         return times
 
-    def learn(self, steps: int) -> np.ndarray:
-        """The losses of training on handwritten digits, from the first variables without biases."""
-        from sklearn.datasets import load_digits
-
-        digits, rng, like = load_digits(), np.random.default_rng(2), self.data[0]
-        images = (digits.images[..., None] / 8 - 1).astype(np.float32)
-        enlarge = jax.jit(lambda x: jax.image.resize(x, like.shape, "linear").astype(like.dtype))
-        unbiased = lambda path, a: a * ("bias" not in jax.tree_util.keystr(path))
-        state, losses = jax.device_put(jax.tree.map_with_path(unbiased, self.start)), []
-        rates = np.interp(range(steps), [0, steps / 3, steps], [0, _PEAK_RATE, 0]).astype("float32")
-        for batch, rate in zip(rng.integers(0, len(images), (steps, len(like))), rates):
-            data = enlarge(images[batch]), *jax.device_put((digits.target[batch], rate))
-            state, loss = self.programs[0](state, *data)
-            losses.append(loss)
-        return np.array(jax.device_get(losses))
-
     def profile(self) -> str:
         return device_time.summary(device_time.trace([self.advance], 3)[0], 3, most=24)
 
@@ -224,18 +207,6 @@ def _call(method: str, *args: Any) -> Any:
     return getattr(_step, method)(*args)
 
 
-def _loss_curves(workers: dict[str, Any]) -> dict[str, Any]:
-    curves = {name: worker.apply(_call, ["learn", 300]) for name, worker in workers.items()}
-    return {
-        "loss by 50 steps": {n: c.reshape(6, -1).mean(1).tolist() for n, c in curves.items()},
-        "mean gap to xla's loss": {
-            name: float(np.abs(curve - curves["xla"]).mean())
-            for name, curve in curves.items()
-            if name != "xla"
-        },
-    }
-
-
 def _compare(case: Case, workers: dict[str, Any], kernels: bool) -> Result:
     """The error is that of the gradient, or of the logits, against float32 or else plain JAX."""
     firsts = {name: worker.apply(_call, ["first"]) for name, worker in workers.items()}
@@ -252,14 +223,14 @@ def _compare(case: Case, workers: dict[str, Any], kernels: bool) -> Result:
         "loss": {name: first["loss"] for name, first in firsts.items()},
         "error": {name: error(firsts[name]["checked"]) for name in timed},
     }
-    if case.network == "resnet50" and "float32" in workers:
-        details |= _loss_curves(workers)
     for name in timed if kernels else ():
         details[f"{name}'s kernels, us"] = workers[name].apply(_call, ["profile"])
     return Result(str(case), seconds, details)
 
 
-def run(cases: Sequence[Case], together: int, kernels: bool) -> Iterator[Result]:
+def run(
+    cases: Sequence[Case], together: int, kernels: bool, with_timm: bool = False
+) -> Iterator[Result]:
     context = multiprocessing.get_context("spawn")
     pool = context.Pool
     for first in range(0, len(cases), together):
@@ -275,6 +246,12 @@ def run(cases: Sequence[Case], together: int, kernels: bool) -> Iterator[Result]
             for build in [worker.apply_async(_build, args) for worker, args in jobs]:
                 build.get()
             for case, group in workers.items():
-                yield _compare(case, group, kernels)
+                result = _compare(case, group, kernels)
                 for worker in group.values():
                     worker.terminate()  # The next case may need its memory.
+                if with_timm and case.training and case.network in timm_steps.MODELS:
+                    # Unlike a pool's, this process may start those of PyTorch's compiler.
+                    with ProcessPoolExecutor(1, context) as peer:
+                        timing = peer.submit(timm_steps.seconds, case.network, case.batch)
+                    result.seconds["compiled"] = timing.result()
+                yield result

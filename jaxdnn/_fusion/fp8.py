@@ -6,7 +6,7 @@ from jax import Array, lax
 
 DTYPE = np.dtype(jnp.float8_e4m3fn)
 LARGEST = 448.0
-_LEAST_BOUND = 1e-15  # The product of two scales must not underflow.
+LEAST_BOUND = 1e-15  # The product of two scales must not underflow.
 
 
 def to_bytes(values: Array) -> Array:
@@ -19,7 +19,7 @@ def from_bytes(data: Array) -> Array:
 
 
 def scale_for(bound: Array) -> Array:
-    return jnp.maximum(lax.stop_gradient(bound), _LEAST_BOUND) / LARGEST
+    return jnp.maximum(lax.stop_gradient(bound), LEAST_BOUND) / LARGEST
 
 
 def quantised(array: Array, kept_axis: int | None = None) -> tuple[Array, Array]:

@@ -5,7 +5,7 @@
 
 namespace jaxdnn::cuda {
 
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
     DepthwiseCellKernel(const __grid_constant__ Parameters p) {
   p.lookahead.Prefetch();
   int64_t n;
@@ -30,7 +30,11 @@ __global__ void __launch_bounds__(kThreads, 3)
   auto is_inside = [&](int at) { return h.Contains(ih + at / 2) && w.Contains(iw + at % 2); };
   Epilogue::Inputs<V> inputs[4] = {};
   Each<4>([&](int at) {
-    if (is_inside(at)) inputs[at] = p.epilogue.Fetch<V>(place(at));
+    if (!is_inside(at)) return;
+    inputs[at] = p.epilogue.Fetch<V>(place(at));
+    // A sector of the mask serves 32 threads.
+    const bool asks = Epilogue::kTensors > 0 || (threadIdx.x % 8 == 0 && at % 2 == 0);
+    if (asks && place(at) + p.ahead < p.size) p.epilogue.Prefetch(place(at) + p.ahead);
   });
   Each<4>([&](int at) {
     float sums[V] = {};

@@ -44,6 +44,11 @@ __device__ __forceinline__ void RollDown(const Parameters& p, const Place& place
     auto fetch = [&](int j) {
       if (row >= 0 && j < columns) inputs[j] = p.epilogue.Fetch<V>(at + int64_t{step} * j);
     };
+    // Neighbouring threads share a sector, so between them they prefetch all columns.
+    const int ahead = row + rolls.rows_ahead, own = threadIdx.x % kColumns;
+    if (ahead >= 0 && ahead < roll.rows && own < columns) {
+      p.epilogue.Prefetch(at + (ahead - Max(row, 0)) * pitch + int64_t{step} * own);
+    }
     if (kSide == 3) Each<kColumns>(fetch);  // Larger windows have no registers to spare.
     Each<kSide>([&](int k) {
       Each<kColumns * V>([&](int e) {

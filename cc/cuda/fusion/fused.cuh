@@ -5,6 +5,7 @@
 
 #pragma once
 
+#include "cuda/arch/intrinsics.cuh"
 #include "cuda/arch/pack.cuh"
 #include "cuda/fusion/functions.cuh"
 
@@ -71,6 +72,13 @@ struct Fused : Code {
       inputs.bits = mask[static_cast<uint64_t>(at) / kBits] >> static_cast<unsigned>(at) % kBits;
     }
     return inputs;
+  }
+
+  // Asks L2 for what a later `Fetch` will read.
+  __device__ __forceinline__ void Prefetch(int64_t at) const {
+    Each<kTensors>([&](int k) { PrefetchToL2(tensors[k] + at); });
+    if constexpr (Code::kReadsMask)
+      PrefetchToL2(mask + static_cast<uint64_t>(at) / (16 / sizeof(T)));
   }
 
   // Replaces each of `values` by the expression's value.

@@ -21,7 +21,7 @@ from jaxdnn._accelerate.rules.layout import LAYOUT
 from jaxdnn._accelerate.rules.leftovers import unfused_reader, why_left
 from jaxdnn._accelerate.rules.norm import norm
 from jaxdnn._accelerate.rules.norm_input import norm_input
-from jaxdnn._accelerate.rules.norm_pool import norm_max_pool, norm_resample
+from jaxdnn._accelerate.rules.norm_pool import norm_max_pool
 from jaxdnn._accelerate.rules.pool import pool
 from jaxdnn._accelerate.rules.pool_skip import pool_skip
 from jaxdnn._accelerate.rules.prologue import function_prologue, norm_prologue
@@ -46,7 +46,6 @@ _JOIN = Pass(
         shortcut,
         norm_input,
         norm_max_pool,
-        norm_resample,
         pool_skip,
         unfused_reader,
     ]

@@ -20,12 +20,13 @@ from jaxdnn._core.call import Call
 from jaxdnn._core.device import CARDS
 from jaxdnn._core.op import OPS
 from jaxdnn._fusion import fp8
+from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS
 from jaxdnn._ops.conv.spec import GIVEN_BYTES, GIVEN_SCALE, SOURCES, Problem
 from jaxdnn._ops.norm.definition import FP8_GAIN, Y_IN_FP8
 
 _CARD = CARDS["H100"]
 _SHARE_OF_TIME = 0.6  # That FP8's products take, against those of half precision.
-_WEIGHT_MICROSECONDS = 12  # For the launches that scale and round a weight.
+_WEIGHT_MICROSECONDS = 5  # For the launch that scales and rounds a weight.
 _MEASURING_BYTES = 5  # For an element that XLA reads twice, and writes.
 _DEPTH = 32  # Of one product.
 _DEVIATIONS = 64  # A norm's result saturates at so many.
@@ -34,7 +35,8 @@ _RESULTS = {"jaxdnn_conv": "y", "jaxdnn_conv_transpose": "x"}
 
 def _gains(problem: Problem, is_given: bool) -> bool:
     source = problem.shape(SOURCES[problem.result])
-    measuring = 0 if is_given else _CARD.copying(_MEASURING_BYTES * math.prod(source))
+    measuring = _CARD.copying(_MEASURING_BYTES * math.prod(source)) + 2 * LAUNCH_MICROSECONDS
+    measuring *= not is_given
     in_fp8 = max(_SHARE_OF_TIME * problem.multiplying(_CARD), problem.copying(_CARD))
     return in_fp8 + measuring + _WEIGHT_MICROSECONDS < problem.floor(_CARD)
 
@@ -94,7 +96,10 @@ def _marked(conv: Node, graph: Graph) -> dict[Node, Node]:
     )
     norm = _writing_norm(conv, source, graph)
     require(_gains(forward, bool(norm)), "it is too small, or bound by memory")
-    passes = result + backward.result * _gains(backward, False)
+    passes = result + backward.result * (
+        (_gains(backward, False) and not __import__("os").environ.get("NODX"))
+        or bool(__import__("os").environ.get("ALLDX"))
+    )
     call = replace(call, spec=replace(spec, fp8_passes=passes))
 
     def convolve(*values: Any) -> Any:
@@ -102,12 +107,14 @@ def _marked(conv: Node, graph: Graph) -> dict[Node, Node]:
         results = _bound(conv, call, values, **given)
         return results if len(results) > 1 else results[0]
 
+    is_cast = lambda arg: arg.op == "convert_element_type" and arg.args[0].dtype == jnp.float32
+    args = [a.args[0] if n == "w" and is_cast(a) else a for n, a in zip(call.operands, conv.args)]
     if not norm:
-        return {conv: Node("marked", conv.args, run=convolve)}
+        return {conv: Node("marked", args, run=convolve)}
     first = Node("joined", norm.args, run=partial(_normalise, norm), origin=norm)
     of_norm = Node("joined", [first], run=lambda pair: pair[0][:-1])
     return {
-        conv: Node("marked", [*conv.args, first], run=convolve),
+        conv: Node("marked", [*args, first], run=convolve),
         norm: part(of_norm, 0) if norm is source else of_norm,
     }
 

@@ -1,9 +1,5 @@
-"""A large norm dissolves into the pool after it, so its own result is never written."""
+"""A large norm dissolves into the max pool after it, so its own result is never written."""
 
-import os
-from typing import Any
-
-import jax
 from jax import Array, lax
 
 from jaxdnn._accelerate.graph.nodes import Graph, Node, require
@@ -13,9 +9,7 @@ from jaxdnn._accelerate.rules.dissolving import Dissolved
 from jaxdnn._accelerate.rules.emitted_moments import emitter_of
 from jaxdnn._accelerate.rules.moments import moments_of, outgrows_the_chip, pooled, training_norm
 from jaxdnn._core.call import Arrays
-from jaxdnn._core.op import OPS
 from jaxdnn._fusion.chain import Chain
-from jaxdnn._fusion.evaluation import evaluate
 from jaxdnn._ops.epilogue import EPILOGUE, EpilogueSpec
 from jaxdnn._ops.pool.before_norm import POOL_BEFORE_NORM, BeforeNormSpec
 
@@ -38,7 +32,7 @@ def _norm_before(pool: Node, graph: Graph) -> Dissolved:
 
 
 def norm_max_pool(root: Node, graph: Graph) -> Match:
-    require(root.op == "jaxdnn_max_pool" and not os.environ.get("NOPOOL"))
+    require(root.op == "jaxdnn_max_pool")
     dissolved, pool = _norm_before(root, graph), root.params["call"]
     norm, spec = dissolved.norm, dissolved.norm.call.spec
     require(_never_falls(spec.epilogue) and pool.spec.by_tap and not pool.spec.keeps_input)
@@ -60,21 +54,4 @@ def norm_max_pool(root: Node, graph: Graph) -> Match:
     first = Node("joined", [z, known, *scale], run=before_norm, origin=root)
     statistics = Node("joined", [first], run=lambda out: pooled(spec, [out.mean, out.var]))
     recipe = Node("joined", [first, dissolved.operands(statistics)], run=normalised, origin=root)
-    return Match(recipe, {norm.node, norm.result}, dissolved.other_results(statistics))
-
-
-def norm_resample(root: Node, graph: Graph) -> Match:
-    require(root.op in ("jaxdnn_avg_pool", "jaxdnn_resize") and os.environ.get("XLAPOOL"))
-    from jaxdnn._accelerate.rules.moments import statistics_of
-
-    dissolved, call = _norm_before(root, graph), root.params["call"]
-    norm = dissolved.norm
-
-    @jax.checkpoint
-    def run(z: Any, operands: Any) -> Any:
-        value = evaluate(dissolved.chain.whole, z, operands)[0]
-        return OPS[root.eqn.primitive].defined(call)(value)[0].astype(z.dtype)
-
-    statistics = statistics_of(norm, tracked=True)
-    recipe = Node("joined", [norm.operands["x"], dissolved.operands(statistics)], run=run)
     return Match(recipe, {norm.node, norm.result}, dissolved.other_results(statistics))

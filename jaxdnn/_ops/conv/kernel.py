@@ -28,7 +28,6 @@ from jaxdnn._ops.conv.spec import GIVEN_BYTES, GIVEN_SCALE, SOURCES, Y_SUM, Conv
 LAUNCH_MICROSECONDS = 4
 # Its exact functions and half-precision roundings take this many times our instructions.
 _SLOWNESS_OF_XLA = 5
-FP8_NOTE = "FP8 operands (float8_e4m3fn), since it is bound by arithmetic"
 
 Solve = Callable[[Problem, Arrays], Mapping[str, Array]]
 
@@ -80,7 +79,9 @@ def _after_known_prologue(result: str, spec: ConvSpec, a: Arrays) -> tuple[ConvS
 
 def _without_fp8_kernel(site: Site, result: str, a: Arrays) -> Arrays:
     on_cpu = site.platform == "cpu"
-    site.notes.append(f"it emulates {FP8_NOTE}" if on_cpu else "it runs in bfloat16 on this card")
+    site.notes.append(
+        f"it emulates {in_fp8.NOTE}" if on_cpu else "it runs in bfloat16 on this card"
+    )
     kept = Arrays((name, v) for name, v in a.items() if name not in (GIVEN_BYTES, GIVEN_SCALE))
     return Arrays(kept | in_fp8.rounded(result, a)) if on_cpu else kept
 

@@ -13,7 +13,7 @@ from jaxdnn._core.call import Arrays
 from jaxdnn._core.site import Site
 from jaxdnn._ops.conv.kernel import Solve, solve_peeled
 from jaxdnn._ops.conv.rewrites import Rewriter
-from jaxdnn._ops.conv.spec import Problem
+from jaxdnn._ops.conv.spec import Y_SUM, Problem
 
 
 @dataclass(frozen=True)
@@ -44,11 +44,12 @@ class Solver:
         alike = ("tensor", "channel") if rewrite.spec.outputs != spec.outputs else ("tensor",)
         maps = {**rewrite.maps, **dict.fromkeys(spec.epilogue.whole.reads(*alike), back)}
         mapped = Arrays((name, f(v) if (f := maps.get(name)) else v) for name, v in a.items())
-        out = self.rewritten(Problem.of(result, rewrite.spec, mapped), mapped, steps[1:])
+        restated = Problem.of(result, rewrite.spec, mapped)._replace(sums_y=problem.sums_y)
+        out = self.rewritten(restated, mapped, steps[1:])
         if back is None:
             return out
         origin = jnp.zeros_like(out[result], shape=problem.shape(result))
-        return {name: jax.vjp(back, origin)[1](value)[0] for name, value in out.items()}
+        return {n: v if n == Y_SUM else jax.vjp(back, origin)[1](v)[0] for n, v in out.items()}
 
     def _merging_vmaps(self, problem: Problem, a: Arrays) -> Mapping[str, Array]:
         """A vmap over weights becomes more feature groups, and so stays one launch."""

@@ -18,7 +18,6 @@ from jaxdnn._ops.conv.spec import Y_SUM, Problem
 from jaxdnn._ops.window import Axis
 
 _THREADS, _COLUMNS = 128, 4
-_MOST_IN_PROLOGUE = 12
 
 
 class _Line(NamedTuple):
@@ -181,7 +180,7 @@ def _prologue_refusal(problem: Problem) -> str:
     assert fused
     if fused.streams or fused.is_by_sample or len(fused.prepared) > 2:
         return "its prologue reads no more than two values by channel"
-    if fused.instructions > _MOST_IN_PROLOGUE:
+    if fused.instructions > specialised.CHEAP_INSTRUCTIONS + 1:
         return "the kernel has no time to spare for it"
     return "" if depthwise.needs_no_rewrite(problem) else "it would not commute with a rewrite"
 

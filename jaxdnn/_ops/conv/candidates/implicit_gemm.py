@@ -15,7 +15,8 @@ from jaxdnn._fusion.chain import Chain
 from jaxdnn._nvrtc.parameters import WORKSPACE
 from jaxdnn._ops import window
 from jaxdnn._ops.arguments import like
-from jaxdnn._ops.conv import specialised
+from jaxdnn._ops.conv import rewrites, specialised
+from jaxdnn._ops.conv.forms import Form
 from jaxdnn._ops.conv.implicit_gemm import (
     convolving,
     cost,
@@ -26,14 +27,16 @@ from jaxdnn._ops.conv.implicit_gemm import (
 from jaxdnn._ops.conv.implicit_gemm.patch import Source
 from jaxdnn._ops.conv.implicit_gemm.search import Space
 from jaxdnn._ops.conv.kernel import LAUNCH_MICROSECONDS, ConvKernel, solve_peeled
+from jaxdnn._ops.conv.rewrites import Rewriter
 from jaxdnn._ops.conv.solver import Solver
-from jaxdnn._ops.conv.spec import SOURCES, Y_SUM, Problem
+from jaxdnn._ops.conv.spec import SOURCES, VECTOR, Y_SUM, Problem
 
 _MOST_TAPS = 2**12  # Its tables must fit in constant memory.
 _LONGEST_RAGGED_ROW = 64
 _MOST_SUMS = 4  # They take the consumers' registers,
 _MOST_IN_PROLOGUE = 4  # and a prologue's values by channel the producers'.
 _INSTRUCTIONS_TO_SUM = 5  # For an element of y, with the products that wait for them.
+_SLOWNESS_OF_COPY = 1.5  # Of XLA's, with so few channels, against the memory's rate.
 _TARGETS = specialised.targets("implicit_gemm")
 
 Plan = convolving.Plan | weight_gradient.Plan
@@ -77,6 +80,22 @@ def _margin(device: Device, problem: Problem) -> float:
     return (1 if device.capability == 90 else 1.5) * (1.7 if is_ragged else 1)
 
 
+def _cheapest_form(site: Site, problem: Problem) -> tuple[float, tuple[Rewriter, ...]]:
+    """A few channels of odd number are slow to load, so an aligned copy of x may pay."""
+    spec, options = problem.spec, [(_planned(site, problem)[0], tuple[Rewriter, ...]())]
+    is_image = Source.of(problem, "x").is_unaligned and spec.inputs < VECTOR and spec.groups == 1
+    if is_image and problem.result != "x" and not (spec.prologue or spec.outputs % VECTOR):
+        aligned = functools.partial(rewrites.round_channels, multiple=4)
+        for steps in (aligned,), (aligned, rewrites.space_to_depth):
+            restated = Form(steps).restate(problem)[0]
+            moved = problem.bytes_of("x") + restated.bytes_of("x")
+            copying = _SLOWNESS_OF_COPY * site.device.copying(moved) + 2 * LAUNCH_MICROSECONDS
+            copying /= 1 + (problem.result == "w")  # It likely shares the forward pass's copy.
+            if copying < options[0][0]:
+                options.append((_planned(site, restated)[0] + copying, steps))
+    return min(options, key=lambda option: option[0])
+
+
 def _estimate(site: Site, problem: Problem) -> float | None:
     spec = problem.spec
     has_type = problem.dtype.itemsize == 2 or problem.in_tf32
@@ -89,7 +108,7 @@ def _estimate(site: Site, problem: Problem) -> float | None:
     if not (has_type and spec.axes) or spec.is_depthwise or (is_plain_gemm and not site.asked):
         return None
     _check_sizes(problem)
-    microseconds, device = _planned(site, problem)[0], site.device
+    microseconds, device = _cheapest_form(site, problem)[0], site.device
     if problem.sums_y:
         microseconds += device.issuing(_INSTRUCTIONS_TO_SUM * math.prod(problem.shape("y")))
     if _transposes(problem):
@@ -131,8 +150,8 @@ def _prologue_refusal(problem: Problem) -> str:
 
 
 def _transposes(problem: Problem) -> bool:
-    """The tensor cores read TF32 and FP8 only with the depth last, as a data gradient has it."""
-    return problem.result == "y" and (problem.in_tf32 or problem.in_fp8)
+    """The tensor cores read TF32 only with the depth last, as a data gradient has it."""
+    return problem.result == "y" and problem.in_tf32
 
 
 def _factors(problem: Problem, a: Arrays) -> dict[str, Array]:
@@ -184,7 +203,7 @@ def _run(site: Site, problem: Problem, a: Arrays) -> Mapping[str, Array]:
     # A vmap's large problems each get a launch, which spares the transposes that merge them.
     merges = problem.floor(site.device) < LAUNCH_MICROSECONDS
     solver = Solver(site, functools.partial(launch, site), takes_groups=merges)
-    return solver.rewritten(problem, a, steps=())
+    return solver.rewritten(problem, a, _cheapest_form(site, problem)[1])
 
 
 CANDIDATE = ConvKernel(

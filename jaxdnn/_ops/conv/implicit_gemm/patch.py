@@ -21,7 +21,6 @@ from jaxdnn._ops.conv.spec import Problem
 
 _MOST_UNCUT_VECTORS = 8
 _LONGEST_STEP = 8  # That TMA takes.
-_MOST_TENSOR_MAPS = int((__import__("os").environ.get("GATHER") and 4) or 64)
 _HEADER = '#include "cuda/conv/implicit_gemm/patch.cuh"'
 
 
@@ -131,7 +130,6 @@ class Patch:
         self.by_tma &= groups == 1 or depth.channels == source.channels  # It pads no groups.
         self.by_tma &= all(axis.step <= _LONGEST_STEP for axis in axes)
         self.by_tma &= not source.sections or depth.vectors % 2 == 0
-        self.by_tma &= len(source.sections) <= _MOST_TENSOR_MAPS
         if self.by_tma:
             padded, box = _in_boxes(axes)
             self.by_tma = not is_depth or padded == axes
