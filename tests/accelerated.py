@@ -35,7 +35,9 @@ def product_types(fn, *args):
     eqns = (
         e for e in equations(jax.make_jaxpr(fn)(*args)) if e.primitive.name.startswith(products)
     )
-    return {v.aval.dtype.name for eqn in eqns for v in eqn.invars if v.aval.ndim > 1}
+    names = lambda eqn: eqn.params["call"].operands if "call" in eqn.params else "xw"
+    factors = (v for e in eqns for name, v in zip(names(e), e.invars) if name[0] in "xwy")
+    return {v.aval.dtype.name for v in factors if v.aval.ndim > 1}
 
 
 def results(fn, args, jit=jax.jit):

@@ -12,6 +12,7 @@ from jaxdnn import optim, tensor
 from jaxdnn._core import ffi, library
 from jaxdnn._nvrtc.launch import Target
 from jaxdnn._ops.conv.candidates import conv3x3
+from jaxdnn._tools import kernel_checks
 from support import has_wgmma, normal, only_candidates, with_gradients
 
 
@@ -105,6 +106,9 @@ def calls(implementation, dtype="float32", channels=32):
     if implementation != "cudnn":
         steps["adam"] = bind(_adam), ([x, x[..., :3]],) * 2
     if implementation != "cudnn" and dtype == "bfloat16":  # A derivative takes other kernels.
+        for name in ("FP8", "weight casts"):
+            family = kernel_checks.FAMILIES[name]
+            steps[name] = bind(family.call), [normal(*s, dtype=dtype) for s in family.shapes]
         steps["small layer"] = bind(_small), (x, normal(3, 5, c, c), row, x[:, :, :7])
     return {name: (jax.jit(f), args) for name, (f, args) in steps.items()}
 
@@ -112,7 +116,7 @@ def calls(implementation, dtype="float32", channels=32):
 def reachable(hopper):
     """The CUDA targets that a card can run."""
     names = {*library.cuda.targets, *(f"jaxdnn_{name}" for name in Target.names)}
-    return {name for name in names if hopper or "3x3" not in name}
+    return {name for name in names if hopper or not ("3x3" in name or "fp8" in name)}
 
 
 def custom_calls(platform, *kinds):

@@ -73,13 +73,18 @@ def test_activations(name):
     assert recognised(jaxdnn.accelerate(half), X.astype(jnp.bfloat16)) == {f"conv+{name}": 1}
 
 
-@cases("stored, fused", [("bfloat16", "conv+residual+silu"), ("float32", "conv")])
-def test_an_epilogue_that_is_written_in_float32(stored, fused):
+@cases("stored", ["bfloat16", "float32"])
+def test_an_epilogue_that_is_written_in_float32(stored):
     def layer(x, residual):
         z = conv(x, W.astype(x.dtype)).astype("float32") + residual.astype("float32")
         return jax.nn.silu(z).astype(x.dtype)
 
-    check(layer, (X.astype(jnp.bfloat16), X.astype(jnp.dtype(stored))), {fused: 1}, tolerance=0.02)
+    check(
+        layer,
+        (X.astype(jnp.bfloat16), X.astype(jnp.dtype(stored))),
+        {"conv+residual+silu": 1},
+        tolerance=0.02,
+    )
 
 
 @pytest.mark.parametrize(

@@ -184,8 +184,7 @@ NETWORKS = {
         {
             "conv+bias": 1,
             "conv+bias+gelu": 3,
-            "conv+function+function+function": 1,
-            "conv+function+function+residual": 1,
+            "conv+function+function+residual": 2,
         },
     ),
     "a stem": Block(stem, {"conv+bias+sums": 1, "max_pool": 1, "epilogue+bias+relu": 1}),

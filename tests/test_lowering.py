@@ -20,7 +20,11 @@ from support import cases
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_users_write")]
 
 RECORD = Path(__file__).with_name("lowering.json")
-CASES = {str(case): case for case in steps.GPU_CASES if case.dtype == "bfloat16"}
+CASES = {
+    str(case): case
+    for case in steps.GPU_CASES
+    if case.dtype == "bfloat16" and (case.training or case.network == "resnet50")
+}
 
 
 @functools.cache

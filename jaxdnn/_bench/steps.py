@@ -87,6 +87,7 @@ GPU_CASES = [
         for c in _TRAINING
         if c is not _TRAINING[1]
     ),
+    *(replace(c, training=False, variants=Case.variants) for c in (*_TRAINING[2:], *_FAMILIES)),
     *(replace(case, dtype="float32", training=False) for case in _FAMILIES),
 ]
 CPU_CASES = [

@@ -39,6 +39,11 @@ class _Linearised:
 class _Tangent(Op):
     """Forward mode, as the transpose of the backward pass's definition."""
 
+    def kept_results(self, call: Call) -> Collection[str]:
+        """The backward pass reads a gradient for the first, and for those that its spec seeds."""
+        seeded = getattr(call.spec.spec, "seeded", ())
+        return (call.spec.types[0][0], *(f"d{name}" for name in seeded))
+
     def result_types(self, call: Call, avals: Sequence[Any]) -> list[Any]:
         """Known already. Tracing the definition would take most of `grad`'s time."""
         some = next(a for name, a in zip(call.operands, avals) if self.is_batched(call, name))
@@ -148,7 +153,6 @@ class Backward:
         labels = lambda linearised, *array: op.labels(linearised.spec, *array)
         self._tangent = _Tangent(f"{op.name}_jvp", definition, {}, labels=labels, **options)
         self._tangent.transpose = self._transpose
-        self._tangent.kept_results = {f"d{name}" for name in self._always}
         if others:
             options |= dict(composite=False, labels=labels)
             self._of_others = _DeferredTangent(f"{op.name}_others_jvp", others, {}, **options)

@@ -1,7 +1,7 @@
 """The primitive factory: a plain JAX definition plus native code, under every transform."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -91,7 +91,6 @@ class Op:
         self.independent, self.composite = independent, composite
         self.labels, self.spatial = labels, spatial
         self._sources = {result: set(names.split()) for result, names in (sources or {}).items()}
-        self.kept_results: set[str] = set()  # They stay even if only others are used.
         self.jvp: JvpRule = self.jvp_of_definition
         self.transpose: TransposeRule = self.transpose_of_jvp
         self.rules_take_sections: Callable[[Call], bool] = lambda call: False
@@ -155,6 +154,10 @@ class Op:
 
         return partition.vmapped(one_instance, call.instances)
 
+    def kept_results(self, call: Call) -> Collection[str]:
+        """They stay even if only others are used."""
+        return ()
+
     def is_batched(self, call: Call, name: str) -> bool:
         name = sections.array_of(name) if call.sections else name
         return name in self.batched or name in getattr(call.spec, "batched", ())
@@ -198,7 +201,7 @@ class Op:
             return [False] * len(eqn.invars), None
         call = eqn.params["call"]
         arrays = [*map(sections.array_of, call.results)] if call.sections else call.results
-        kept = {*self.kept_results, *itertools.compress(arrays, used)}
+        kept = {*self.kept_results(call), *itertools.compress(arrays, used)}
         used = [name in kept for name in arrays]
         call = replace(call, results=tuple(r for r, u in zip(call.results, used) if u))
         outvars = [v for v, u in zip(eqn.outvars, used) if u]

@@ -98,8 +98,13 @@ class Step:
             return "activation"
         if value.op in ("mul", "add") and value.args[1].is_by_channel:
             return "scale" if value.op == "mul" else "bias"
-        adds_tensor = value.op == "add" and value.args[1].op == "tensor"
-        return "residual" if adds_tensor and not is_wide(value.args[1].label) else "function"
+        return (
+            "residual" if self._adds_a_tensor and not is_wide(value.args[1].label) else "function"
+        )
+
+    @property
+    def _adds_a_tensor(self) -> bool:
+        return self.value.op == "add" and [arg.op for arg in self.value.args] == ["z", "tensor"]
 
     def __str__(self) -> str:
         if self.all_sums:
@@ -107,7 +112,7 @@ class Step:
         if self.value is Z:
             return " and ".join(self.results)
         if self.kind != "activation":
-            return self.kind
+            return "residual" if self._adds_a_tensor else self.kind
         return self.value.op + "".join(f"({float(p.label):g})" for p in self.value.args[1:])
 
 

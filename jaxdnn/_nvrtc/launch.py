@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import numpy as np
-from jax import Array
 
 from jaxdnn._core import library, sections
 from jaxdnn._core.errors import Unsupported
@@ -104,13 +103,14 @@ class Target:
         self,
         site: Site,
         launches: Sequence[Launch],
-        operands: Mapping[str, Array],
+        operands: Mapping[str, Any],
         results: Mapping[str, Any],
         workspace: int = 0,
         covers_instances: bool = False,
         aliases: Mapping[str, str] | None = None,
-    ) -> dict[str, Array]:
-        """Unless a launch `covers_instances`, it is repeated for each problem of a vmap."""
+    ) -> dict[str, Any]:
+        """Any array may be in sections. Unless a launch `covers_instances`, it is repeated for
+        each problem of a vmap."""
         require_compiler(site)
         operands, results = sections.flat(operands), sections.flat(results)
         buffers = {**operands, **results}

@@ -18,6 +18,7 @@ from jaxdnn._core import settings
 from jaxdnn._core.call import Call
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._fusion.expression import Z, apply, channel
+from jaxdnn._ops.cast_weights import cast_weights
 from jaxdnn._ops.conv.ops import CONV
 from jaxdnn._ops.conv.spec import ConvSpec
 from jaxdnn._ops.conv_norm.ops import CONV_NORM
@@ -56,6 +57,19 @@ def _first_layer(x: Array, w: Array, implementation: str) -> Array:
     specs = conv, NormSpec((-1,), 1e-5, Chain())
     parts = (Call(spec, settings.current(), implementation, (), (), 1) for spec in specs)
     return CONV_NORM(ConvNormSpec(*parts), implementation, dict(x=x, w=w)).y
+
+
+def _in_fp8(x: Array, w: Array, implementation: str) -> Array:
+    """Signs lose nothing by rounding."""
+    axes = (Axis(16, 14, 3),) * 2
+    spec = ConvSpec(axes, x.shape[-1], w.shape[-1], 1, "highest", fp8_passes="y")
+    return CONV["y"](spec, implementation, dict(x=jnp.sign(x), w=jnp.sign(w))).y
+
+
+def _cast(*weights: Array, implementation: str) -> Array:
+    with jaxdnn.config(implementation=implementation):
+        rounded = cast_weights(jnp.dtype(jnp.bfloat16), *map(jnp.float32, weights))
+    return jnp.concatenate([w.ravel() for w in rounded])
 
 
 def _batch_norm(x: Array, **options: Any) -> Array:
@@ -99,6 +113,8 @@ FAMILIES = {
         has_gradients=False,
     ),
     "norm by covariance": Family(_first_layer, [(4, 33, 33, 8), (2, 2, 8, 128)], dtype="bfloat16"),
+    "FP8": Family(_in_fp8, [_IMAGES, (3, 3, 32, 64)], dtype="bfloat16", has_gradients=False),
+    "weight casts": Family(_cast, [(3, 3, 8, 8), (12,), (70, 30)], dtype="bfloat16"),
     "batch norm": Family(_batch_norm, [_IMAGES], _BOTH),
     "frozen norm": Family(_frozen_norm, [_IMAGES, (32,)], _BOTH, has_gradients=False),
     "layer norm": Family(jaxdnn.layer_norm, [_ROWS, _ROWS[1:], _ROWS[1:]]),

@@ -98,7 +98,7 @@ class Profile(Report):
 def _work(eqn: Any) -> tuple[int, int]:
     """The bytes and the FLOPs of one call."""
     op, call = OPS[eqn.primitive], eqn.params["call"]
-    arrays = sections.grouped(zip(call.operands, (v.aval for v in eqn.invars)))
+    arrays = dict(sections.grouped(zip(call.operands, (v.aval for v in eqn.invars))))
     results = sections.grouped(zip(call.results, (v.aval for v in eqn.outvars)))
     arrays |= {f"{name} result": aval for name, aval in results.items()}
     arrays = {name: a for name, a in arrays.items() if name not in _NEVER_STORED}

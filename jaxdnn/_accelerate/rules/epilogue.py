@@ -166,14 +166,16 @@ def _fused(
     more += Chain.of(Z + read(residual)) if residual else Chain()
     if ending.named is None:
         require(copies or _is_written(root, graph), "XLA merges it into the op that reads it")
+        is_transposed = any(step.op == "transpose" for step in view.steps)
+        require(not (ending.other and is_transposed), "its other tensor has another layout")
         others = {ending.other: read(ending.other)} if ending.other else {}
         more += _in_steps(builder.function(root, ending.z, *_axes(producer, root.shape), others))
     else:
         more += ending.named
     require(inside.isdisjoint(tensors.values()) and all(step.value is not Z for step in more))
-    if copies:
-        require(tensors and len(producer.call.results) == 1)
-        more += Chain.emit(_STREAM)
+    require(not copies or (tensors and len(producer.call.results) == 1))
+    stream = [_STREAM] * bool(copies and graph.readers[root] - {*copies})
+    more += Chain.emit(_STREAM) if stream else Chain()
     refusal = spec.refusal(spec.epilogue + more)
     require(not refusal, refusal)
     # All of a call's results vary alike under `shard_map`, so its others must do so already.
@@ -199,7 +201,7 @@ def _fused(
         for name in tensors:
             operands[name] = view.backward(jnp.reshape(operands[name], producer.value.shape))
         fused = replace(spec, epilogue=spec.epilogue + chain)
-        results = (*call.results, *[_STREAM] * bool(copies))
+        results = (*call.results, *stream)
         out = producer.op.bind(
             call, producer.op.varying_alike(operands), spec=fused, results=results
         )
@@ -208,7 +210,7 @@ def _fused(
 
     whole = Node("fused", sources.values(), run=run, origin=producer.node)
     if copies:
-        return Match(part(whole, 1), absorbed, {copy: part(whole, 0) for copy in copies})
+        return Match(part(whole, len(stream)), absorbed, {copy: part(whole, 0) for copy in copies})
     return Match(part(whole, 0), absorbed, producer.other_results(whole))
 
 

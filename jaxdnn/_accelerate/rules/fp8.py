@@ -67,7 +67,9 @@ def _normalise(norm: Node, *values: Array) -> tuple[list[Any], Array]:
     """Its results, the last of them in FP8, and that one's scale."""
     call = norm.params["call"]
     given = dict(zip(call.operands, values))
-    bound = _DEVIATIONS * abs(given.get("scale", jnp.ones(()))) + abs(given.get("bias", 0))
+    bound = _DEVIATIONS * abs(given.get("scale", jnp.ones(()))) + abs(
+        given.get("bias", jnp.zeros(()))
+    )
     scale = fp8.scale_for(jnp.maximum(bound.max(), 1).astype(jnp.float32))
     gain = jnp.broadcast_to(1 / scale, norm.eqn.outvars[0].aval.shape[-1:])
     own = replace(call, spec=call.spec.writing_fp8(), results=(*call.results, Y_IN_FP8))
@@ -126,7 +128,7 @@ def _multiplies(node: Node) -> bool:
 
 class _InFp8(Pass):
     def match(self, graph: Graph) -> Matches:
-        products, plan = [*filter(_multiplies, sorted(graph.live))], {}
+        products, plan = [*filter(_multiplies, sorted(graph.live))], dict[Node, Node]()
         ends = [] if graph.has_arguments else products[:1] + products[-1:]
         for node in products:
             if node.op in _RESULTS and node.eqn.outvars[0].aval.dtype == jnp.bfloat16:

@@ -22,6 +22,12 @@ def _is_weight_cast(node: Node, graph: Graph) -> bool:
     return is_halved and is_small and all(r and r.op.startswith("jaxdnn_") for r in readers)
 
 
+def _is_nonlinear(node: Node) -> bool:
+    """`jax.linear_transpose` needs the weight that it is asked for apart from all others."""
+    epilogue = getattr(getattr(node.params.get("call"), "spec", None), "epilogue", ())
+    return node.op.endswith("_norm") or any(step.kind == "activation" for step in epilogue)
+
+
 def _cast(dtype: Any, *weights: Any) -> list[Any]:
     """XLA casts a constant once, while it compiles."""
     if all(isinstance(w, jax.core.Tracer) for w in weights):
@@ -32,6 +38,7 @@ def _cast(dtype: Any, *weights: Any) -> list[Any]:
 def weight_casts(root: Node, graph: Graph) -> Match:
     """Rules go backwards, so this takes the casts before `root` along."""
     require(_is_weight_cast(root, graph) and not __import__("os").environ.get("NOCAST"))
+    require(any(root < node and _is_nonlinear(node) for node in reversed(graph.nodes)))
     casts = [n for n in graph.nodes if n.op == root.op and n.dtype == root.dtype and not root < n]
     casts = [n for n in casts if n in graph.live and _is_weight_cast(n, graph)][-_MOST_AT_ONCE:]
     require(len(casts) >= _FEWEST)

@@ -121,7 +121,8 @@ class Problem(NamedTuple):
         return dict(x=self.x_sections, y=self.y_sections).get(name, ())
 
     def with_whole(self, names: str) -> "Problem":
-        return self._replace(**{f"{name}_sections": () for name in names if name != "w"})
+        x, y = (self.widths(name) * (name not in names) for name in "xy")
+        return self._replace(x_sections=x, y_sections=y)
 
     def shape(self, name: str) -> tuple[int, ...]:
         return self.spec.shape(name, (self.batch,))
