@@ -203,6 +203,10 @@ NETWORKS = {
         lambda m, x: x + m.conv(nn.relu(x), feature_group_count=16),
         {"conv+prologue+bias+residual": 1},
     ),
+    "a norm before a depthwise layer": Block(
+        lambda m, x: m.conv(nn.relu6(m.batch_norm(m.conv(x, window=1))), feature_group_count=16),
+        {"conv+bias+sums": 1, "conv+prologue+bias": 1},
+    ),
     "channels first": Block(channels_first, {"conv+sums": 1, "conv+prologue": 1}),
     "a norm with two readers": Block(
         lambda m, x: m.conv(y := nn.silu(m.batch_norm(x))) * y,

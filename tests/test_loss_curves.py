@@ -32,7 +32,11 @@ CASES = {
 }
 OPTIMIZER = optax.adam(optax.warmup_cosine_decay_schedule(0, 1e-4, STEPS // 3, STEPS))
 # XLA's own convolutions are a thousand times slower without tuning.
-TUNING = dict(xla_gpu_autotune_level=2, xla_gpu_enable_triton_gemm=False)
+TUNING = dict(
+    xla_gpu_autotune_level=2,
+    xla_gpu_enable_triton_gemm=False,
+    xla_gpu_experimental_enable_fusion_autotuner=False,
+)
 
 
 def loss_of(case, apply, variables, digits, labels, key):

@@ -38,7 +38,7 @@ def gate_gradient(root: Node, graph: Graph) -> Match:
     conv = Producer(root, graph)
     require(conv.result is root and conv.op.name == "conv" and conv.is_half_convolution)
     spec, y = conv.call.spec, conv.operands["x"]
-    require(spec.is_pointwise or (spec.is_depthwise and not __import__("os").environ.get("NOGATE")))
+    require(spec.is_pointwise or spec.is_depthwise)
     require(spec.prologue.whole.value is Z and outgrows_the_chip(y))
     require(graph.readers[y] == {conv.node} and conv.node.args.count(y) == 1)
     require(y.op == "get" and y.params["index"] == 0)

@@ -70,7 +70,7 @@ def _normalise(norm: Node, *values: Array) -> tuple[list[Any], Array]:
     bound = _DEVIATIONS * abs(given.get("scale", jnp.ones(()))) + abs(
         given.get("bias", jnp.zeros(()))
     )
-    scale = fp8.scale_for(jnp.maximum(bound.max(), 1).astype(jnp.float32))
+    scale = fp8.scale_for(jnp.maximum(bound, 1).astype(jnp.float32), range(bound.ndim)).reshape(())
     gain = jnp.broadcast_to(1 / scale, norm.eqn.outvars[0].aval.shape[-1:])
     own = replace(call, spec=call.spec.writing_fp8(), results=(*call.results, Y_IN_FP8))
     return _bound(norm, own, values, **{FP8_GAIN: gain}), scale
@@ -98,10 +98,7 @@ def _marked(conv: Node, graph: Graph) -> dict[Node, Node]:
     )
     norm = _writing_norm(conv, source, graph)
     require(_gains(forward, bool(norm)), "it is too small, or bound by memory")
-    passes = result + backward.result * (
-        (_gains(backward, False) and not __import__("os").environ.get("NODX"))
-        or bool(__import__("os").environ.get("ALLDX"))
-    )
+    passes = result + backward.result * _gains(backward, False)
     call = replace(call, spec=replace(spec, fp8_passes=passes))
 
     def convolve(*values: Any) -> Any:

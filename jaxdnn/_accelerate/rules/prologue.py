@@ -22,6 +22,7 @@ from jaxdnn._accelerate.rules.producer import Producer
 from jaxdnn._accelerate.rules.shortcut import handing_on, has_later_readers
 from jaxdnn._fusion.chain import Chain
 from jaxdnn._fusion.expression import Z
+from jaxdnn._fusion.program import program_of
 from jaxdnn._ops.sample_sum import sample_sum
 
 
@@ -106,17 +107,20 @@ def _sum_by(reader: Node | None, graph: Graph) -> Node:
     return reader
 
 
-def _pays(z: Node, conv: Producer) -> bool:
-    """Under a window, the prologue and its adjoint cost the products more than the norm takes."""
-    if conv.call.spec.is_depthwise and __import__("os").environ.get("DWNORM"):
-        return outgrows_the_chip(z) and all(a.stride == 1 for a in conv.call.spec.axes)
-    return conv.call.spec.is_pointwise and (outgrows_the_chip(z) or z.op == "concatenate")
+def _pays(norm: Producer, conv: Producer, is_alone: bool) -> bool:
+    """Under a window, the prologue and its adjoint mostly cost more than the norm takes."""
+    z, spec = norm.operands["x"], conv.call.spec
+    if spec.is_depthwise:
+        is_3x3 = [(axis.window, axis.stride) for axis in spec.axes] == [(3, 1)] * 2
+        is_cheap = program_of(norm.call.spec.epilogue.whole).instructions <= 2 and is_alone
+        return is_3x3 and is_cheap and outgrows_the_chip(z)
+    return spec.is_pointwise and (outgrows_the_chip(z) or z.op == "concatenate")
 
 
 def _dissolved(norm: Producer, inside: set[Node], conv: Producer, view: View) -> Match:
     """`inside` has the nodes of a function between the norm and the convolution, such as a gate."""
     graph, spec, y, z = norm.graph, norm.call.spec, norm.value, norm.operands["x"]
-    require(y is norm.result and not spec.epilogue.batched and _pays(z, conv))
+    require(y is norm.result and not spec.epilogue.batched and _pays(norm, conv, not inside))
     require(not joins_its_convolution(y, graph))
     require(view.axis_of_source(-1) == len(z.shape) - 1)
     require(

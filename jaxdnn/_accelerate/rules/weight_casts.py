@@ -37,7 +37,7 @@ def _cast(dtype: Any, *weights: Any) -> list[Any]:
 
 def weight_casts(root: Node, graph: Graph) -> Match:
     """Rules go backwards, so this takes the casts before `root` along."""
-    require(_is_weight_cast(root, graph) and not __import__("os").environ.get("NOCAST"))
+    require(_is_weight_cast(root, graph))
     require(any(root < node and _is_nonlinear(node) for node in reversed(graph.nodes)))
     casts = [n for n in graph.nodes if n.op == root.op and n.dtype == root.dtype and not root < n]
     casts = [n for n in casts if n in graph.live and _is_weight_cast(n, graph)][-_MOST_AT_ONCE:]

@@ -19,7 +19,7 @@ from jaxdnn._ops.conv.kernel import ConvKernel
 from jaxdnn._ops.conv.spec import SOURCES, Problem
 
 _TARGET = Target("weight_in_fp8")
-_THREADS, _COLUMNS = 1024, 8
+_THREADS, _COLUMNS = 1024, 4
 _SCALE = "fp8_scale"
 _SCALING = Chain.of(Z * channel(_SCALE))
 
