@@ -9,6 +9,7 @@ import pytest
 from jax import lax
 
 import jaxdnn
+from jaxdnn._accelerate.rules import fp8
 from support import cases
 
 pytestmark = [
@@ -16,8 +17,14 @@ pytestmark = [
     pytest.mark.usefixtures("as_users_write", "at_default_precision"),
 ]
 
-HALVES = ["bfloat16", "float16"]
+LEAST_AGREEMENT = dict(bfloat16=0.99, float16=0.99, float8_e4m3fn=0.95)
 CROPS, CONFIDENT = 640, 0.5
+
+
+@pytest.fixture(autouse=True)
+def in_fp8_wherever_it_may(monkeypatch):
+    """At these sizes few layers would gain by FP8. This way all take it that ever can."""
+    monkeypatch.setattr(fp8, "_gains", lambda *_: True)
 
 
 def resnet50(p, x):
@@ -69,10 +76,10 @@ def test_pretrained_resnet50_keeps_its_top_class(logits_of):
         want = logits_of(resnet50)
     sure = jax.nn.softmax(want).max(-1) > CONFIDENT
     assert sure.sum() >= 200
-    for dtype in HALVES:
+    for dtype in LEAST_AGREEMENT:
         same = logits_of(jaxdnn.accelerate(resnet50, dtype=dtype)).argmax(-1) == want.argmax(-1)
         print(f"\n{dtype}: {same[sure].sum()} of {sure.sum()} confident, {same.sum()} of {CROPS}")
-        assert same[sure].mean() >= 0.99
+        assert same[sure].mean() >= LEAST_AGREEMENT[dtype]
 
 
 def held_out_accuracy(network, seed):
@@ -83,7 +90,7 @@ def held_out_accuracy(network, seed):
     return demo.accuracy_of(network, variables, test_x, test_y)
 
 
-@cases("dtype", HALVES)
+@cases("dtype", LEAST_AGREEMENT)
 def test_training_reaches_float32s_accuracy(dtype):
     from train_digits import resnet
 

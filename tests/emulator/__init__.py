@@ -10,6 +10,7 @@ import functools
 import re
 import subprocess
 import tempfile
+import threading
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
@@ -21,6 +22,7 @@ from jaxdnn._core import choice, device, ffi, library
 from jaxdnn._nvrtc import parameters, variants
 
 _MARGIN = 4096  # Bytes of NaN on each side of a buffer.
+_one_at_a_time = threading.Lock()  # XLA may run two launches of one variant at once.
 _BINDING = 19  # The integers of one.
 # Without the last, all variants would share the emulator's variables.
 _FLAGS = [
@@ -76,7 +78,8 @@ def _launch(call, number, buffers):
         arguments[offset // 8 :][: len(words)] = words
     _, *grid, shared_bytes, _ = attributes[f"launch{number}"]
     function = _compiled(dict(call.texts)[f"source{number}"])
-    fault = function(arguments.ctypes, np.array(grid, np.uint32).ctypes, shared_bytes)
+    with _one_at_a_time:
+        fault = function(arguments.ctypes, np.array(grid, np.uint32).ctypes, shared_bytes)
     assert not fault, fault
 
 
