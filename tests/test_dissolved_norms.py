@@ -94,6 +94,12 @@ def stem(m, x):
     return nn.max_pool(nn.relu(y), (3, 3), (2, 2), "SAME")
 
 
+def odd_pool(m, x):
+    """Neither its channels nor its window have a kernel of their own."""
+    y = m.batch_norm(m.conv(x, 5), scale_init=lambda _, shape, dtype: jnp.cos(jnp.arange(5.0)))
+    return nn.max_pool(nn.relu(y), (4, 3), (3, 2), "SAME")
+
+
 def pooled_groups(m, x):
     scale = lambda _, shape, dtype: jnp.sin(1 + jnp.arange(16.0))
     y = nn.GroupNorm(4, dtype=m.dtype, scale_init=scale)(m.conv(x))
@@ -188,6 +194,7 @@ NETWORKS = {
         },
     ),
     "a stem": Block(stem, {"conv+bias+sums": 1, "max_pool": 1, "epilogue+bias+relu": 1}),
+    "an odd pool": Block(odd_pool, {"conv+bias+sums": 1, "max_pool": 1, "epilogue+bias+relu": 1}),
     "pooled groups": Block(
         pooled_groups,
         {"conv+bias+sums": 1, "max_pool": 1, "epilogue+function+function+leaky_relu(0.25)": 1},

@@ -21,9 +21,16 @@ LEAST_AGREEMENT = dict(bfloat16=0.99, float16=0.99, float8_e4m3fn=0.95)
 CROPS, CONFIDENT = 640, 0.5
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
+def in_fp8_as_at_the_largest_batch(monkeypatch):
+    """More layers gain by FP8 as the batch grows, and a small one would test none."""
+    gains = fp8._gains
+    monkeypatch.setattr(fp8, "_gains", lambda p, given: gains(p._replace(batch=2**20), given))
+
+
+@pytest.fixture
 def in_fp8_wherever_it_may(monkeypatch):
-    """At these sizes few layers would gain by FP8. This way all take it that ever can."""
+    """No layer of a small network would gain by FP8."""
     monkeypatch.setattr(fp8, "_gains", lambda *_: True)
 
 
@@ -71,13 +78,15 @@ def logits_of():
     return lambda network: np.concatenate([jax.jit(network)(weights, x) for x in batches])
 
 
-def test_pretrained_resnet50_keeps_its_top_class(logits_of):
+def test_pretrained_resnet50_keeps_its_top_class(logits_of, in_fp8_as_at_the_largest_batch):
     with jax.default_matmul_precision("highest"):
         want = logits_of(resnet50)
     sure = jax.nn.softmax(want).max(-1) > CONFIDENT
     assert sure.sum() >= 200
-    for dtype in LEAST_AGREEMENT:
-        same = logits_of(jaxdnn.accelerate(resnet50, dtype=dtype)).argmax(-1) == want.argmax(-1)
+    got = {dtype: logits_of(jaxdnn.accelerate(resnet50, dtype=dtype)) for dtype in LEAST_AGREEMENT}
+    assert (got["float8_e4m3fn"] != got["bfloat16"]).mean() > 0.5
+    for dtype, logits in got.items():
+        same = logits.argmax(-1) == want.argmax(-1)
         print(f"\n{dtype}: {same[sure].sum()} of {sure.sum()} confident, {same.sum()} of {CROPS}")
         assert same[sure].mean() >= LEAST_AGREEMENT[dtype]
 
@@ -91,7 +100,7 @@ def held_out_accuracy(network, seed):
 
 
 @cases("dtype", LEAST_AGREEMENT)
-def test_training_reaches_float32s_accuracy(dtype):
+def test_training_reaches_float32s_accuracy(dtype, in_fp8_wherever_it_may):
     from train_digits import resnet
 
     networks = resnet, jaxdnn.accelerate(resnet, dtype=dtype)

@@ -93,7 +93,8 @@ def test_sharded(name, how):
 @cases("card", ["H100", pytest.param("A100", marks=pytest.mark.exhaustive)])
 def test_on_the_gpus_kernels(name, card):
     found = BLOCKS[name].check_on_the_gpus_kernels(card=card)
-    assert any(", 2>" in variant or ", 4>" in variant for variant in found) or name == "slices"
+    has_sections = any(", 2>" in variant or ", 4>" in variant for variant in found)
+    assert has_sections == (name != "slices")
 
 
 @pytest.mark.gpu

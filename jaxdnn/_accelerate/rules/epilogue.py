@@ -210,7 +210,8 @@ def _fused(
 
     whole = Node("fused", sources.values(), run=run, origin=producer.node)
     if copies:
-        return Match(part(whole, len(stream)), absorbed, {copy: part(whole, 0) for copy in copies})
+        widened = Node("widened", [whole], run=lambda results: results[-1].astype(root.dtype))
+        return Match(widened, absorbed, {copy: part(whole, 0) for copy in copies})
     return Match(part(whole, 0), absorbed, producer.other_results(whole))
 
 

@@ -48,14 +48,13 @@ def _writing_norm(conv: Node, source: Node, graph: Graph) -> Node | None:
         return None
     call, prologue = norm.params["call"], conv.params["call"].spec.prologue
     is_bounded = [step.kind for step in call.spec.epilogue] in ([], ["activation"])
-    is_plain = call.spec.axes == (-1,) and not (
-        call.spec.frozen or call.implementation or call.instances
-    )
+    is_special = call.spec.frozen or call.implementation or call.instances
+    is_plain = call.spec.axes == (-1,) and not is_special
     is_only = graph.readers[source] == {conv} and conv.args.count(source) == 1 and not prologue
     return norm if is_bounded and is_plain and is_only and call.results[0] == "y" else None
 
 
-def _bound(node: Node, call: Call, values: Any, **more: Array) -> list[Any]:
+def _bind(node: Node, call: Call, values: Any, **more: Array) -> list[Any]:
     """The op's results as its primitive lists them, with more operands."""
     op, operands = OPS[node.eqn.primitive], sections.grouped(zip(call.operands, values))
     varying = op.varying_alike(dict(more, like=values[0]))
@@ -67,43 +66,39 @@ def _normalise(norm: Node, *values: Array) -> tuple[list[Any], Array]:
     """Its results, the last of them in FP8, and that one's scale."""
     call = norm.params["call"]
     given = dict(zip(call.operands, values))
-    bound = _DEVIATIONS * abs(given.get("scale", jnp.ones(()))) + abs(
-        given.get("bias", jnp.zeros(()))
-    )
+    spread, centre = given.get("scale", jnp.ones(())), given.get("bias", jnp.zeros(()))
+    bound = _DEVIATIONS * abs(spread) + abs(centre)
     scale = fp8.scale_for(jnp.maximum(bound, 1).astype(jnp.float32), range(bound.ndim)).reshape(())
     gain = jnp.broadcast_to(1 / scale, norm.eqn.outvars[0].aval.shape[-1:])
     own = replace(call, spec=call.spec.writing_fp8(), results=(*call.results, Y_IN_FP8))
-    return _bound(norm, own, values, **{FP8_GAIN: gain}), scale
+    return _bind(norm, own, values, **{FP8_GAIN: gain}), scale
+
+
+def _passes_that_gain(call: Call, result: str, source: Node, is_given: bool) -> str:
+    """They are named by their results. The data gradient only follows the forward pass."""
+    spec, batch = call.spec, math.prod(source.shape[: call.batch_ndim])
+    require(not call.implementation, "it names an implementation")
+    require(not call.instances, "it is under a vmap over more than its batch")
+    require(spec.groups == 1, "it has groups")
+    is_aligned = spec.inputs % _DEPTH == spec.outputs % _DEPTH == 0
+    require(is_aligned, f"its channels are no multiple of {_DEPTH}")
+    require(isinstance(batch, int), "its size is symbolic")
+    forward = Problem(result, spec.bare, batch, source.dtype)
+    backward = forward._replace(result=SOURCES[result])
+    require(_gains(forward, is_given), "it is too small, or bound by memory")
+    return result + backward.result * _gains(backward, False)
 
 
 def _marked(conv: Node, graph: Graph) -> dict[Node, Node]:
     call, result = conv.params["call"], _RESULTS[conv.op]
-    spec, source = (
-        call.spec,
-        conv.args[[*map(sections.array_of, call.operands)].index(SOURCES[result])],
-    )
-    require(
-        not (call.implementation or call.instances),
-        "it names an implementation, or is under a vmap",
-    )
-    require(spec.groups == 1, "it has groups")
-    require(
-        spec.inputs % _DEPTH == spec.outputs % _DEPTH == 0,
-        f"its channels are no multiple of {_DEPTH}",
-    )
-    batch = math.prod(source.shape[: call.batch_ndim])
-    require(isinstance(batch, int), "its size is symbolic")
-    forward, backward = (
-        Problem(name, spec.bare, batch, source.dtype) for name in (result, SOURCES[result])
-    )
+    source = conv.args[[*map(sections.array_of, call.operands)].index(SOURCES[result])]
     norm = _writing_norm(conv, source, graph)
-    require(_gains(forward, bool(norm)), "it is too small, or bound by memory")
-    passes = result + backward.result * _gains(backward, False)
-    call = replace(call, spec=replace(spec, fp8_passes=passes))
+    passes = _passes_that_gain(call, result, source, bool(norm))
+    call = replace(call, spec=replace(call.spec, fp8_passes=passes))
 
     def convolve(*values: Any) -> Any:
         given = {GIVEN_BYTES: values[-1][0][-1], GIVEN_SCALE: values[-1][1]} if norm else {}
-        results = _bound(conv, call, values, **given)
+        results = _bind(conv, call, values, **given)
         return results if len(results) > 1 else results[0]
 
     is_cast = lambda arg: arg.op == "convert_element_type" and arg.args[0].dtype == jnp.float32

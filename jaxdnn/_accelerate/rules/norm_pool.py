@@ -13,7 +13,7 @@ from jaxdnn._fusion.chain import Chain
 from jaxdnn._ops.epilogue import EPILOGUE, EpilogueSpec
 from jaxdnn._ops.pool.before_norm import POOL_BEFORE_NORM, BeforeNormSpec
 
-_RISING = ("relu", "clipped_relu", "sigmoid", "tanh", "leaky_relu", "elu")
+_RISING = ("relu", "clipped_relu", "sigmoid", "tanh", "leaky_relu")
 
 
 def _never_falls(chain: Chain) -> bool:
