@@ -154,6 +154,21 @@ def test_explain_says_which_type_each_layer_takes_and_why():
     assert "bfloat16 on this card" in older and "float8" not in older
 
 
+@cases("batch, marked", [(256, True), (1, False)])
+def test_layers_with_a_function_between_them(batch, marked):
+    """Those that stay bfloat16 still share the way back through that function."""
+
+    def layers(x, w):
+        for _ in range(6):
+            x = nn.silu(conv(x, w))
+        return x
+
+    x, w = (jax.ShapeDtypeStruct(s, "float32") for s in ((batch, 14, 14, 512), (3, 3, 512, 512)))
+    found = reasons(in_fp8(layers), x, w, platform="H100")[1:-1]
+    assert [("float8_e4m3fn" if marked else "too small") in each for each in found] == [True] * 4
+    assert ("custom_jvp_call" in str(jax.make_jaxpr(in_fp8(layers))(x, w))) != marked
+
+
 @on_linux
 @pytest.mark.slow
 @cases("card", ["H100", "A100"])

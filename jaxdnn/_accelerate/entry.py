@@ -42,8 +42,9 @@ def accelerate(fn: Any = _NOT_GIVEN, *, dtype: Any = None) -> Any:
             function. A jitted function comes back jitted. State is updated as it is without
             `accelerate`. Without `fn`, the result is a decorator.
         dtype: `jnp.bfloat16` or `jnp.float16` runs float32 convolutions and matrix products in that
-            type, and keeps the activations between them in it. Arguments, results, state and
-            gradients keep their own types. `None` keeps the model's.
+            type, and keeps the activations between them in it. `jnp.float8_e4m3fn` is as bfloat16,
+            and gives FP8 operands to the convolutions that gain by them on Hopper. Arguments,
+            results, state and gradients keep their own types. `None` keeps the model's.
 
     Warns:
         AccelerateWarning: If nothing runs on a kernel or in `dtype`, or a `grad` inside `fn`

@@ -87,7 +87,7 @@ class _Program:
             is_fp8 = self.dtype == fp8.DTYPE
             half = np.dtype(jax.numpy.bfloat16) if is_fp8 else self.dtype
             traced = jax.make_jaxpr(partial(narrowed, traced, half))()
-            others += [rules.FP8] * is_fp8
+            others = rules.with_fp8(others) if is_fp8 else others
         self.advice = advice_on(self.jaxpr, traced, self.dtype)
         traced, finish = without_aftermath(traced)
         while others:

@@ -237,12 +237,10 @@ class Op:
         )
 
     def _jvp(self, args: Any, tangents: Sequence[Any], *, call: Call) -> tuple[Any, Any]:
-        own, (args, tangents) = self._for_rules(
-            call, (call.operands, args), (call.operands, tangents)
-        )
-        moving = Arrays(
-            (n, t) for n, t in zip(own.operands, tangents) if not isinstance(t, ad.Zero)
-        )
+        named = (call.operands, args), (call.operands, tangents)
+        own, (args, tangents) = self._for_rules(call, *named)
+        pairs = zip(own.operands, tangents)
+        moving = Arrays((name, t) for name, t in pairs if not isinstance(t, ad.Zero))
         outs, douts = self.jvp(own, Arrays(zip(own.operands, args)), moving)
         if call.sections:
             outs, douts = sections.as_results(call, outs), sections.as_results(call, douts)
@@ -258,9 +256,8 @@ class Op:
             return self.transpose(cts, *args, call=call)
         own, (seeds, operands) = self._for_rules(call, (call.results, cts), (call.operands, args))
         found = zip(own.operands, self.transpose(seeds, *operands, call=own))
-        listed = sections.flat(
-            {n: sections.cut(v, call.widths(n)) for n, v in found if v is not None}
-        )
+        as_stored = {n: sections.cut(v, call.widths(n)) for n, v in found if v is not None}
+        listed = sections.flat(as_stored)
         return [
             partition.sharded_like(listed[n], a.aval)
             if ad.is_undefined_primal(a) and n in listed

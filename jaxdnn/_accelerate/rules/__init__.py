@@ -6,6 +6,8 @@ written, and ops are joined to their neighbours. The last three passes need to s
 A rule marks what may legally fuse, and lowering decides whether that pays.
 """
 
+from collections.abc import Sequence
+
 from jaxdnn._accelerate.graph.rewriting import Pass
 from jaxdnn._accelerate.rules.conv_norm import conv_norm
 from jaxdnn._accelerate.rules.convolution import convolution
@@ -14,7 +16,7 @@ from jaxdnn._accelerate.rules.deferred_gradient import activation_gradient, bias
 from jaxdnn._accelerate.rules.dense import dense, is_large_half_product
 from jaxdnn._accelerate.rules.emitted_moments import emitted_moments
 from jaxdnn._accelerate.rules.epilogue import epilogue
-from jaxdnn._accelerate.rules.fp8 import FP8 as FP8
+from jaxdnn._accelerate.rules.fp8 import MARK_FP8, WRITE_FP8
 from jaxdnn._accelerate.rules.hard_sigmoid import hard_sigmoid
 from jaxdnn._accelerate.rules.layer_norm import layer_norm
 from jaxdnn._accelerate.rules.layout import LAYOUT
@@ -53,3 +55,9 @@ _JOIN = Pass(
 _EMIT = Pass([emitted_moments], works_on=lambda eqn: eqn.primitive.name == "jaxdnn_moments")
 _DEFER = Pass([bias_gradient, activation_gradient, gate_gradient, weight_casts])
 PASSES = _RECOGNISE, _NARROWED, LAYOUT, FUSE, _JOIN, _EMIT, _DEFER, SECTIONS
+
+
+def with_fp8(passes: Sequence[Pass]) -> list[Pass]:
+    """Marking comes first, since deferring a gradient hides its two layers from later passes."""
+    at = passes.index(_DEFER)
+    return [*passes[:at], MARK_FP8, *passes[at:], WRITE_FP8]

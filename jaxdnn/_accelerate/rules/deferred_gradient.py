@@ -88,6 +88,7 @@ def activation_gradient(root: Node, graph: Graph) -> Match:
     second = Producer(root, graph)
     require(second.result is root and second.op.name == "conv" and second.is_dense_convolution)
     first = _only_read_by(second)
+    require(not (first.call.spec.fp8_passes or second.call.spec.fp8_passes))
     chain = first.call.spec.epilogue
     require(
         _needs_its_input(chain) and not second.call.spec.prologue and len(first.call.results) == 1

@@ -89,28 +89,29 @@ def _passes_that_gain(call: Call, result: str, source: Node, is_given: bool) -> 
     return result + backward.result * _gains(backward, False)
 
 
-def _marked(conv: Node, graph: Graph) -> dict[Node, Node]:
-    call, result = conv.params["call"], _RESULTS[conv.op]
-    source = conv.args[[*map(sections.array_of, call.operands)].index(SOURCES[result])]
-    norm = _writing_norm(conv, source, graph)
-    passes = _passes_that_gain(call, result, source, bool(norm))
+def _source_of(conv: Node) -> Node:
+    arrays = [*map(sections.array_of, conv.params["call"].operands)]
+    return conv.args[arrays.index(SOURCES[_RESULTS[conv.op]])]
+
+
+def _convolve(conv: Node, call: Call, *values: Any) -> Any:
+    """After the call's operands may come what `_normalise` gives."""
+    given = {}
+    for results, scale in values[len(call.operands) :]:
+        given = {GIVEN_BYTES: results[-1], GIVEN_SCALE: scale}
+    results = _bind(conv, call, values, **given)
+    return results if len(results) > 1 else results[0]
+
+
+def _marked(conv: Node, graph: Graph) -> Node:
+    """Its weight is rounded from float32, if it is stored so."""
+    call, source = conv.params["call"], _source_of(conv)
+    is_given = bool(_writing_norm(conv, source, graph))
+    passes = _passes_that_gain(call, _RESULTS[conv.op], source, is_given)
     call = replace(call, spec=replace(call.spec, fp8_passes=passes))
-
-    def convolve(*values: Any) -> Any:
-        given = {GIVEN_BYTES: values[-1][0][-1], GIVEN_SCALE: values[-1][1]} if norm else {}
-        results = _bind(conv, call, values, **given)
-        return results if len(results) > 1 else results[0]
-
     is_cast = lambda arg: arg.op == "convert_element_type" and arg.args[0].dtype == jnp.float32
     args = [a.args[0] if n == "w" and is_cast(a) else a for n, a in zip(call.operands, conv.args)]
-    if not norm:
-        return {conv: Node("marked", args, run=convolve)}
-    first = Node("joined", norm.args, run=partial(_normalise, norm), origin=norm)
-    of_norm = Node("joined", [first], run=lambda pair: pair[0][:-1])
-    return {
-        conv: Node("marked", [*args, first], run=convolve),
-        norm: part(of_norm, 0) if norm is source else of_norm,
-    }
+    return Node("marked", args, run=partial(_convolve, conv, call))
 
 
 def _multiplies(node: Node) -> bool:
@@ -118,7 +119,7 @@ def _multiplies(node: Node) -> bool:
     return any(op.startswith(PRODUCTS) for op in (node.op, *(e.primitive.name for e in inner)))
 
 
-class _InFp8(Pass):
+class _Marking(Pass):
     def match(self, graph: Graph) -> Matches:
         products, plan = [*filter(_multiplies, sorted(graph.live))], dict[Node, Node]()
         ends = [] if graph.has_arguments else products[:1] + products[-1:]
@@ -126,11 +127,31 @@ class _InFp8(Pass):
             if node.op in _RESULTS and node.eqn.outvars[0].aval.dtype == jnp.bfloat16:
                 try:
                     require(node not in ends, "it is the first or the last layer")
-                    plan |= _marked(node, graph)
+                    plan[node] = _marked(node, graph)
                 except NoMatch as why:
                     earlier = [text for _, text in node.params["call"].notes]
                     graph.remarks[node] = "; ".join([*earlier, f"it stays bfloat16, because {why}"])
         return Matches(plan, {}, {})
 
 
-FP8 = _InFp8(())
+def _is_marked(op: str, params: dict[str, Any]) -> bool:
+    return op in _RESULTS and bool(params["call"].spec.fp8_passes)
+
+
+class _WrittenByNorms(Pass):
+    """The norm before a marked convolution writes its result in FP8 too."""
+
+    def match(self, graph: Graph) -> Matches:
+        plan = dict[Node, Node]()
+        for conv in (node for node in sorted(graph.live) if _is_marked(node.op, node.params)):
+            if norm := _writing_norm(conv, source := _source_of(conv), graph):
+                first = Node("joined", norm.args, run=partial(_normalise, norm), origin=norm)
+                of_norm = Node("joined", [first], run=lambda pair: pair[0][:-1])
+                convolve = partial(_convolve, conv, conv.params["call"])
+                plan[conv] = Node("marked", [*conv.args, first], run=convolve)
+                plan[norm] = part(of_norm, 0) if norm is source else of_norm
+        return Matches(plan, {}, {})
+
+
+MARK_FP8 = _Marking(())
+WRITE_FP8 = _WrittenByNorms((), works_on=lambda eqn: _is_marked(eqn.primitive.name, eqn.params))

@@ -26,6 +26,7 @@ from jaxdnn._ops.conv.spec import GIVEN_BYTES, GIVEN_SCALE, SOURCES, Y_SUM, Conv
 
 # What one more small kernel adds to a step, on an H100.
 LAUNCH_MICROSECONDS = 4
+_GIVEN_IN_FP8 = GIVEN_BYTES, GIVEN_SCALE
 # Its exact functions and half-precision roundings take this many times our instructions.
 _SLOWNESS_OF_XLA = 5
 
@@ -52,13 +53,7 @@ def solve_peeled(
     """Gives `solve` what it takes of the epilogue, and leaves the rest to XLA."""
     peeled, result = peel(problem.spec.epilogue, refusal), problem.result
     site.notes.extend(peeled.notes)
-    needed = {
-        *"xwy",
-        GIVEN_BYTES,
-        GIVEN_SCALE,
-        *problem.spec.prologue.operands,
-        *peeled.taken.operands,
-    }
+    needed = {*"xwy", *_GIVEN_IN_FP8, *problem.spec.prologue.operands, *peeled.taken.operands}
     operands = Arrays((name, v) for name, v in a.items() if name in needed)
     out = dict(solve(problem.ending_with(peeled.taken), operands))
     if not peeled.rest:
@@ -77,12 +72,20 @@ def _after_known_prologue(result: str, spec: ConvSpec, a: Arrays) -> tuple[ConvS
     return replace(spec, prologue=Chain()), Arrays(a | {SOURCES[result]: a[value.args[0].label]})
 
 
+def _in_its_sections(site: Site, problem: Problem, a: Arrays) -> Arrays:
+    """The epilogue's tensors are cut as the result is."""
+    if problem.x_sections or problem.y_sections:
+        site.notes.append("it needs no concatenation or split")
+    like = dict.fromkeys(problem.spec.epilogue.whole.reads("tensor"), problem.result)
+    return Arrays((n, sections.cut(v, problem.widths(like.get(n, n)))) for n, v in a.items())
+
+
 def _without_fp8_kernel(site: Site, result: str, a: Arrays) -> Arrays:
     on_cpu = site.platform == "cpu"
     site.notes.append(
         f"it emulates {in_fp8.NOTE}" if on_cpu else "it runs in bfloat16 on this card"
     )
-    kept = Arrays((name, v) for name, v in a.items() if name not in (GIVEN_BYTES, GIVEN_SCALE))
+    kept = Arrays((name, v) for name, v in a.items() if name not in _GIVEN_IN_FP8)
     return Arrays(kept | in_fp8.rounded(result, a)) if on_cpu else kept
 
 
@@ -167,9 +170,8 @@ class ConvKernel:
         if microseconds is None or self.platform == "cpu":
             return microseconds
         for name in (name for name in "xy" if stored.widths(name) != problem.widths(name)):
-            microseconds += (
-                site.device.copying(2 * problem.bytes_of(name)) + LAUNCH_MICROSECONDS / 2
-            )
+            copying = site.device.copying(2 * problem.bytes_of(name))
+            microseconds += copying + LAUNCH_MICROSECONDS / 2
         if Y_SUM in site.call.results and not problem.sums_y:
             microseconds += site.device.copying(problem.bytes_of("y"))
         if rest:
@@ -194,13 +196,7 @@ class ConvKernel:
             a[source] = value
         if site.call.sections:
             problem = self._as_stored(site, problem)
-            like_result = problem.spec.epilogue.whole.reads("tensor")
-            for name, array in a.items():
-                a[name] = sections.cut(
-                    array, problem.widths(result if name in like_result else name)
-                )
-            if problem.x_sections or problem.y_sections:
-                site.notes.append("it needs no concatenation or split")
+            a = _in_its_sections(site, problem, a)
         if result in spec.fp8_passes and not self.takes_fp8:
             a = _without_fp8_kernel(site, result, a)
         if "w" in a and not self.is_self_contained:
