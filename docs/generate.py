@@ -99,9 +99,12 @@ def support() -> str:
 
 def speed_chart() -> Any:
     table = (DOCS / "speed.md").read_text().split("\n\n|", 1)[1].partition("\n\n")[0]
-    rows = re.findall(r"^\| (.*?) \| ([\d.]+) \| ([\d.]+) \|", table, re.MULTILINE)
-    speedups = {name: {"plain JAX": float(plain) / float(ours)} for name, plain, ours in rows}
-    return charts.of_speedups(speedups, "Whole networks on an H100")
+    speedups = {}
+    for row in table.replace(" ¹", " (H100)").replace(" ²", "").splitlines()[2:]:
+        name, plain, ours, *_, compiled = map(str.strip, row.split("|")[1:-1])
+        peers = {"plain JAX": plain, "torch.compile": compiled}
+        speedups[name] = {peer: float(ms) / float(ours) for peer, ms in peers.items() if ms}
+    return charts.of_speedups(speedups, "Training steps in bfloat16, on an H200")
 
 
 if __name__ == "__main__":

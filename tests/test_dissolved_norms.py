@@ -15,7 +15,7 @@ from accelerated import recognised, results
 from blocks import SHARDINGS, TRANSFORMS, Block
 from jaxdnn._accelerate.graph.nodes import equations
 from jaxdnn._accelerate.rules import moments
-from support import assert_close, cases, in_float64, normal
+from support import assert_close, cases, in_float64, normal, strictly
 
 pytestmark = pytest.mark.usefixtures("as_users_write")
 
@@ -272,6 +272,18 @@ def test_a_dense_layer_over_pixels_takes_its_gelu_and_others_are_left():
     with jax.default_matmul_precision("default"):
         assert recognised(narrowed, wide, w, bias) == {"conv+bias+gelu": 1}
         assert_close(jax.jit(narrowed)(wide, w, bias), in_float64(layer, wide, w, bias), 2e-2)
+
+
+@cases("dissolves", [True, False])
+def test_a_float32_gate_is_a_prologue_too(dissolves, monkeypatch, at_default_precision):
+    if not dissolves:
+        monkeypatch.undo()
+    block = NETWORKS["squeeze-and-excitation"]
+    variables, x = args = block.arguments()
+    fast = jaxdnn.accelerate(block.applied("float32"), dtype=jnp.bfloat16)
+    found = recognised(fast, variables, np.float32(x))
+    assert found["conv+prologue"] == 1 and found["sample_sum+sums"] == dissolves
+    block.assert_as_good_as_plain(results(fast, (variables, np.float32(x)), strictly), args)
 
 
 @cases("dtype, copies", [("bfloat16", 2), ("float32", 0)])

@@ -63,7 +63,8 @@ def test_float32_under_a_dtype_runs_its_twins_norms_and_pools_and_nothing_wider(
     def kernels(rows):
         """A convolution's epilogue may be left to XLA, where float32 arithmetic follows it."""
         ours = (row for row in rows if row.implementation != "xla" and row.op != "epilogue_grad")
-        return Counter((row.op, "norm" in row.op and len(row.fused)) for row in ours)
+        fused = lambda row: len(row.fused) if "norm" in row.op else "prologue" in row.fused
+        return Counter((row.op, fused(row)) for row in ours)
 
     assert kernels(rows) == kernels(rows_for(CASES[name], "H100"))
 

@@ -58,13 +58,20 @@ def _starting_with(
     return Node("fused", [z, *(conv.operands[name] for name in own), *sources], run=run)
 
 
+def _summed_casts(z: Node, inside: set[Node], graph: Graph) -> set[Node]:
+    """The casts of z that a function shares with sums alone, which need no copy either."""
+    is_sum = lambda reader: reader and reader.op == "reduce_sum"
+    casts = (node for node in inside if keeps_precision(node, z.dtype) and node.args[0] is z)
+    return {cast for cast in casts if all(map(is_sum, graph.readers[cast] - inside))}
+
+
 def _function_of(
     z: Node, inside: set[Node], conv: Producer, view: View, taken: Collection[str]
 ) -> tuple[Chain, Builder]:
     """What leads from `z` to the convolution's input."""
     value, x = view.source, conv.operands["x"]
     require((z.shape, z.dtype) == (value.shape, value.dtype))
-    unwritten(value, inside, set(), conv.graph)
+    unwritten(value, inside, _summed_casts(z, inside, conv.graph), conv.graph)
     builder = Builder(taken, x.shape[0], x.shape[-1], value.dtype)
     by_sample = conv.call.batch_ndim == 1 and conv.is_dense_convolution
     batch_axis = view.axis_of_source(0) if by_sample else None
@@ -127,7 +134,8 @@ def _dissolved(norm: Producer, inside: set[Node], conv: Producer, view: View) ->
         not spec.groups
         or (conv.is_dense_convolution and conv.call.batch_ndim == 1 and view.axis_of_source(0) == 0)
     )
-    sums = [_sum_by(reader, graph) for reader in graph.readers[y] - inside] if inside else []
+    readers = graph.readers[y].union(*(graph.readers[c] for c in _summed_casts(y, inside, graph)))
+    sums = [_sum_by(reader, graph) for reader in readers - inside] if inside else []
     dissolved = Dissolved(norm, conv.operands)
     chain = dissolved.chain
     function, builder = _function_of(y, inside, conv, view, [*conv.operands, *chain.operands])
