@@ -14,7 +14,7 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxdnn._accelerate.graph.nodes import Graph, Node, NoMatch, equations, part, require
 from jaxdnn._accelerate.graph.rewriting import Matches, Pass
-from jaxdnn._accelerate.narrowing.kinds import PRODUCTS
+from jaxdnn._accelerate.narrowing.kinds import PRODUCTS, input_of
 from jaxdnn._core import sections
 from jaxdnn._core.call import Call
 from jaxdnn._core.device import CARDS
@@ -89,23 +89,21 @@ def _passes_that_gain(call: Call, result: str, source: Node, is_given: bool) -> 
     return result + backward.result * _gains(backward, False)
 
 
-def _source_of(conv: Node) -> Node:
-    arrays = [*map(sections.array_of, conv.params["call"].operands)]
-    return conv.args[arrays.index(SOURCES[_RESULTS[conv.op]])]
-
-
-def _convolve(conv: Node, call: Call, *values: Any) -> Any:
-    """After the call's operands may come what `_normalise` gives."""
-    given = {}
-    for results, scale in values[len(call.operands) :]:
-        given = {GIVEN_BYTES: results[-1], GIVEN_SCALE: scale}
-    results = _bind(conv, call, values, **given)
+def _convolve(conv: Node, call: Call, *values: Any, **more: Array) -> Any:
+    results = _bind(conv, call, values, **more)
     return results if len(results) > 1 else results[0]
+
+
+def _convolve_after_norm(conv: Node, *values: Any) -> Any:
+    """The last value is what `_normalise` gives."""
+    *operands, (of_norm, scale) = values
+    given = {GIVEN_BYTES: of_norm[-1], GIVEN_SCALE: scale}
+    return _convolve(conv, conv.params["call"], *operands, **given)
 
 
 def _marked(conv: Node, graph: Graph) -> Node:
     """Its weight is rounded from float32, if it is stored so."""
-    call, source = conv.params["call"], _source_of(conv)
+    call, source = conv.params["call"], input_of(conv)
     is_given = bool(_writing_norm(conv, source, graph))
     passes = _passes_that_gain(call, _RESULTS[conv.op], source, is_given)
     call = replace(call, spec=replace(call.spec, fp8_passes=passes))
@@ -144,10 +142,10 @@ class _WrittenByNorms(Pass):
     def match(self, graph: Graph) -> Matches:
         plan = dict[Node, Node]()
         for conv in (node for node in sorted(graph.live) if _is_marked(node.op, node.params)):
-            if norm := _writing_norm(conv, source := _source_of(conv), graph):
+            if norm := _writing_norm(conv, source := input_of(conv), graph):
                 first = Node("joined", norm.args, run=partial(_normalise, norm), origin=norm)
                 of_norm = Node("joined", [first], run=lambda pair: pair[0][:-1])
-                convolve = partial(_convolve, conv, conv.params["call"])
+                convolve = partial(_convolve_after_norm, conv)
                 plan[conv] = Node("marked", [*conv.args, first], run=convolve)
                 plan[norm] = part(of_norm, 0) if norm is source else of_norm
         return Matches(plan, {}, {})
