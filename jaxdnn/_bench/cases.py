@@ -148,6 +148,28 @@ SLOW_IN_XLA = [
     depthwise("depthwise 2d 3x3 d4", (16, 64, 64, 1024), 3, dilation=4),
 ]
 
+# Layers of audio, genome, medical, video and control networks, most of which cuDNN is slow at.
+OF_REAL_NETWORKS = [
+    conv("codec k7 d3", (16, 16384, 64), 7, 64, dilation=3),
+    conv("codec k7 d9", (16, 2048, 384), 7, 384, dilation=9),
+    conv("codec k7 d3 float32", (16, 8192, 128), 7, 128, dilation=3, dtype="float32"),
+    conv("wavenet k3 d64", (8, 16000, 128), 3, 256, dilation=64),
+    conv("positional k128 g16", (32, 249, 768), 128, 768, groups=16, padding=63),
+    conv("discriminator k41/4 g16", (16, 8192, 256), 41, 512, stride=4, groups=16),
+    conv("genome k15 4->768", (1, 131072, 4), 15, 768),
+    conv("aspp 3x3 d12", (8, 65, 65, 2048), 3, 256, dilation=12),
+    conv("impala 3x3 4->16", (4096, 84, 84, 4), 3, 16),
+    conv("impala 3x3 16->16", (4096, 42, 42, 16), 3, 16),
+    conv("impala 3x3 32->32", (4096, 21, 21, 32), 3, 32),
+    conv("densenet 3x3 128->32", (128, 56, 56, 128), 3, 32),
+    conv("decoder 3x3 128->3", (8, 256, 256, 128), 3, 3),
+    conv("resnext 3x3 g32", (128, 56, 56, 128), 3, 128, groups=32),
+    conv("regnet 3x3 g8", (128, 14, 14, 512), 3, 512, groups=8),
+    conv("video 3x3x3 96", (1, 9, 192, 192, 96), 3, 96),
+    conv("medical 3x3x3 1->32", (2, 128, 128, 128, 1), 3, 32),
+    conv("medical 3x3x3 32->32", (2, 96, 96, 96, 32), 3, 32),
+]
+
 _FIRST = dict(layout="channels_first")
 # Other sizes, types and layouts, on which `None` must not lose to plain JAX.
 OTHERS = [
@@ -158,6 +180,9 @@ OTHERS = [
     Case("bn_relu 14x14x256 batch 2560", "batch_norm", (2560, 14, 14, 256)),
     Case("bn_relu channels-first", "batch_norm", (256, 56, 56, 64), _FIRST),
     Case("gn_silu channels-first", "group_norm", (32, 64, 64, 320), _FIRST),
+    Case("gn_silu channels-first 256x256x128", "group_norm", (8, 256, 256, 128), _FIRST),
+    Case("gn_silu channels-first float32", "group_norm", (16, 32, 32, 640), _FIRST, "float32"),
+    Case("gn_silu channels-first batch 2", "group_norm", (2, 64, 64, 320), _FIRST),
     Case("gn_silu 8x8x1280", "group_norm", (64, 8, 8, 1280), dtype="float16"),
     Case("layer_norm 56x56x96", "layer_norm", (128, 56, 56, 96)),
     Case("layer_norm 8192x4096", "layer_norm", (8192, 4096)),

@@ -8,22 +8,24 @@ import contextlib
 import multiprocessing
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import jax
 import numpy as np
 
 import jaxdnn
-from jaxdnn._bench import device_time, timm_steps
+from jaxdnn._bench import device_time, timm_steps, wall_clock
 from jaxdnn._bench.result import Result
 
 _TIMED_RATE = 1e-9  # The random networks diverge at usual rates, without a warm-up.
-_COMPILING_AT_ONCE = (
-    5  # XLA tunes on the GPU while it compiles, so more only get in each other's way.
-)
+# XLA tunes on the GPU while it compiles, so more only get in each other's way.
+_COMPILING_AT_ONCE = 5
+# These variants write the network in float32, and give `accelerate` this `dtype`.
+_NARROWED = {"narrowed": "bfloat16", "fp8": "float8_e4m3fn"}
 CAPTURED = "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,DYNAMIC_SLICE_FUSION,CONVOLUTION"
 
 
@@ -78,16 +80,26 @@ _FAMILIES = [
     Case("codec", 16, (16384, 1)),
     Case("unet3d", 2, (128, 128, 128, 1)),
 ]
+
+
+def _with_narrowed(case: Case) -> Case:
+    """Of these networks, only the autoencoder has many layers that take FP8."""
+    added = ("narrowed",) * case.training + ("fp8",) * (case.network == "autoencoder")
+    return replace(case, variants=case.variants + added)
+
+
 GPU_CASES = [
-    *_TRAINING,
-    *_FAMILIES,
+    *map(_with_narrowed, (*_TRAINING, *_FAMILIES)),
     *(Case("resnet50", batch, training=False) for batch in (1, 256)),
     *(
         Case(c.network, c.batch // 4, c.sample, "float32", False)
         for c in _TRAINING
         if c is not _TRAINING[1]
     ),
-    *(replace(c, training=False, variants=Case.variants) for c in (*_TRAINING[2:], *_FAMILIES)),
+    *(
+        _with_narrowed(replace(c, training=False, variants=Case.variants))
+        for c in (*_TRAINING[2:], *_FAMILIES)
+    ),
     *(replace(case, dtype="float32", training=False) for case in _FAMILIES),
 ]
 CPU_CASES = [
@@ -111,14 +123,15 @@ class Step:
     def __init__(self, case: Case, variant: str, turn: Any = None) -> None:
         from jaxdnn._bench import networks
 
+        if variant == "float32" or variant in _NARROWED:
+            case = replace(case, dtype="float32")
         variables, apply = network_of(case)
-        apply = {
-            "jaxdnn": jaxdnn.accelerate(apply),
-            "functions": networks.resnet50_on_functions,
-        }.get(variant, apply)
+        if variant == "functions":
+            apply = networks.resnet50_on_functions
+        elif variant == "jaxdnn" or variant in _NARROWED:
+            apply = jaxdnn.accelerate(apply, dtype=_NARROWED.get(variant))
         rng, self.case = np.random.default_rng(1), case
-        images = jax.numpy.bfloat16(rng.standard_normal(case.shape, np.float32))
-        images = images.astype("float32" if variant == "float32" else case.dtype)
+        images = jax.numpy.bfloat16(rng.standard_normal(case.shape, np.float32)).astype(case.dtype)
         shape = (case.batch, *case.sample[:-1]) if "unet" in case.network else case.batch
         labels = rng.integers(0, 16, shape) if case.has_labels else None
         labels_and_rate = jax.device_put((labels, np.float32(_TIMED_RATE)))
@@ -137,8 +150,7 @@ class Step:
             start = time.perf_counter()
             self.programs = [lowered.compile()]
             self.compile_seconds += time.perf_counter() - start
-        # In the other families' steps, the host is far ahead of the device.
-        if variant == "xla" and jax.default_backend() == "gpu" and case.has_labels:
+        if variant == "xla" and jax.default_backend() == "gpu":
             self.programs.append(lowered.compile({"xla_gpu_enable_command_buffer": CAPTURED}))
 
     def advance(self, program: int = 0) -> Any:
@@ -160,16 +172,14 @@ class Step:
             checked=np.concatenate([np.ravel(a) for a in checked]),
         )
 
-    def seconds(self, steps: int) -> list[float]:
-        times = []
-        for program in range(len(self.programs)):
-            self.advance(program).block_until_ready()
-            start = time.perf_counter()
-            for _ in range(steps):
-                result = self.advance(program)
-            result.block_until_ready()
-            times.append((time.perf_counter() - start) / steps)
-        return times
+    @cached_property
+    def _timers(self) -> list[Callable[[], float]]:
+        steps = (partial(self.advance, program) for program in range(len(self.programs)))
+        return [wall_clock.timer(step, jax.block_until_ready) for step in steps]
+
+    def seconds(self) -> list[float]:
+        """One round of each program."""
+        return [one_round() for one_round in self._timers]
 
     def profile(self) -> str:
         return device_time.summary(device_time.trace([self.advance], 3)[0], 3, most=24)
@@ -204,17 +214,17 @@ def _build(*args: Any) -> None:
     _step = Step(*args)
 
 
-def _call(method: str, *args: Any) -> Any:
-    return getattr(_step, method)(*args)
+def _call(method: str) -> Any:
+    return getattr(_step, method)()
 
 
 def _compare(case: Case, workers: dict[str, Any], kernels: bool) -> Result:
     """The error is that of the gradient, or of the logits, against float32 or else plain JAX."""
     firsts = {name: worker.apply(_call, ["first"]) for name, worker in workers.items()}
     timed = {name: worker for name, worker in workers.items() if name != "float32"}
-    steps = 1 if case in CPU_CASES else max(6, 200 // case.batch * case.has_labels)
-    turn = lambda: {n: w.apply(_call, ["seconds", steps]) for n, w in timed.items()}
-    rounds = [turn() for _ in range(15 if steps == 200 else 5)]  # The host's pace is uneven.
+    # At batch 1 the host sets the pace, and that is uneven.
+    count = wall_clock.ROUNDS * (5 if case.batch == 1 else 1)
+    rounds = [{n: w.apply(_call, ["seconds"]) for n, w in timed.items()} for _ in range(count)]
     seconds = {n: min(map(statistics.median, zip(*(r[n] for r in rounds)))) for n in timed}
     exact = firsts.get("float32", firsts["xla"])["checked"]
     error = lambda checked: float(np.linalg.norm(checked - exact) / np.linalg.norm(exact))

@@ -1,8 +1,8 @@
 """timm's form of a network under `torch.compile`, as a peer for a training step."""
 
-import statistics
-import time
 from collections.abc import Callable
+
+from jaxdnn._bench import wall_clock
 
 MODELS = dict(
     resnet50="resnet50",
@@ -12,7 +12,6 @@ MODELS = dict(
     densenet="densenet121",
     convnext="convnext_tiny",
 )
-_STEPS = 10
 
 
 def timer(network: str, batch: int) -> Callable[[], float]:
@@ -27,20 +26,16 @@ def timer(network: str, batch: int) -> Callable[[], float]:
     images = torch.randn(batch, 3, 224, 224, device="cuda", dtype=torch.bfloat16)
     images = images.contiguous(memory_format=torch.channels_last)
 
-    def run(steps: int) -> float:
-        start = time.perf_counter()
-        for _ in range(steps):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = compiled(images).float().square().mean()
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-        torch.cuda.synchronize()
-        return (time.perf_counter() - start) / steps
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = compiled(images).float().square().mean()
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
 
-    run(3)
+    step()
     torch.cuda.empty_cache()
-    return lambda: statistics.median(run(_STEPS) for _ in range(3))
+    return lambda: wall_clock.seconds(step, lambda _: torch.cuda.synchronize())
 
 
 def seconds(network: str, batch: int) -> float:

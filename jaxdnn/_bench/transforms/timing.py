@@ -1,9 +1,7 @@
 """Times each case by the wall clock. A peer gets the fastest of its ways to write it."""
 
 import multiprocessing
-import statistics
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any
@@ -17,21 +15,7 @@ from jaxdnn._bench.cases import random_array
 from jaxdnn._bench.result import Result
 from jaxdnn._bench.steps import CAPTURED
 from jaxdnn._bench.transforms.cases import Case
-
-_SECONDS_OF_A_ROUND = 0.2
-
-
-def seconds(step: Callable[[], Any], wait: Callable[[Any], Any]) -> float:
-    def run(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            result = step()
-        wait(result)
-        return (time.perf_counter() - start) / count
-
-    run(2)
-    count = int(_SECONDS_OF_A_ROUND / run(2)) + 1
-    return statistics.median(run(count) for _ in range(3))
+from jaxdnn._bench.wall_clock import seconds
 
 
 def _in_torch(case: Case) -> float:
