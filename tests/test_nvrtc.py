@@ -68,11 +68,12 @@ def test_every_kernel_compiles(card, dtype, channels):
 def test_a_fresh_process_compiles_in_many_threads_at_once():
     code = """
 from concurrent.futures import ThreadPoolExecutor
-from jaxdnn._nvrtc.compiler import compile_cubin
-build = lambda n: compile_cubin(f"__global__ void Kernel{n}() {{}}", {}, 90)
+from jaxdnn._nvrtc.compiler import compile_cubin, version
+build = lambda n: (version(), compile_cubin(f"__global__ void Kernel{n}() {{}}", {}, 90))
 print(len(set(ThreadPoolExecutor(16).map(build, range(16)))))
 """
-    assert python("-c", code).stdout == "16\n"
+    for _ in range(3):  # A race is not lost every time.
+        assert python("-c", code).stdout == "16\n"
 
 
 @pytest.fixture

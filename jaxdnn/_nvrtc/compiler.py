@@ -10,7 +10,7 @@ from jaxdnn._core import library
 from jaxdnn._core.device import Device
 
 OLDEST_DRIVER = 12040  # The first with `cuLibraryEnumerateKernels`, which the launcher needs.
-_starting = threading.Lock()
+_starting = threading.RLock()
 
 
 class Missing(RuntimeError):
@@ -22,8 +22,14 @@ class _Toolkit(NamedTuple):
     headers: str
 
 
-@functools.cache
 def _toolkit() -> _Toolkit:
+    # A thread that finds NVRTC half loaded by another cannot open its second library.
+    with _starting:
+        return _load_toolkit()
+
+
+@functools.cache
+def _load_toolkit() -> _Toolkit:
     from cuda import pathfinder  # It is installed only on Linux.
 
     try:
