@@ -16,6 +16,7 @@ CALLS = every_kernel.calls("native", "bfloat16")
 # Its native kernel is not for this size.
 CALLS["small layer"] = every_kernel.calls(None, "bfloat16")["small layer"]
 del CALLS["first layer"]  # Its result is 21 times its input.
+del CALLS["weight casts"]  # It has no batch, and leaves so large a weight to XLA.
 
 
 @jax.jit

@@ -39,6 +39,13 @@ def test_constants_are_left_to_the_compiler():
     assert "cast_weights" not in targets(closed, X, platform="cuda")
 
 
+@cases("size, has_kernel", [(2**31 - 4, True), (2**31, False)])
+def test_more_than_the_kernel_can_index_is_left_to_the_compiler(size, has_kernel):
+    cast = partial(cast_weights.cast_weights, jnp.dtype("bfloat16"))
+    weight = jax.ShapeDtypeStruct((4, size // 4), "float32")
+    assert ("cast_weights" in targets(cast, weight, platform="cuda")) == has_kernel
+
+
 TRANSFORMS = {
     "grad": with_gradients,
     "vmap": lambda f: lambda ws, x: jax.vmap(lambda w: f([*ws[:-1], w], x))(jnp.stack(ws[:2])),

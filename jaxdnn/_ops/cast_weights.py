@@ -38,6 +38,8 @@ def _in_one_launch(*weights: Array, dtype: Any, options: settings.Settings) -> S
             "Weight", wide=pointer("float", f"wide{section}"), to=pointer("T", f"to{section}")
         )
 
+    if sum(w.size for w in weights) >= 2**31:
+        raise Unsupported("it takes fewer than 2**31 elements")
     vectors = [w.size // VECTOR for w in weights]
     launch = Launch(
         "tensor/cast_weights",
