@@ -49,7 +49,8 @@ def with_each_buffer(change, call, operands):
 def test_native_targets_refuse_a_buffer_of_another_type_or_size(platform):
     targets = every_kernel.reachable(has_wgmma()) if platform == "gpu" else library._cpu.targets
     assert set(recorded(platform)) == set(targets)
-    changes = [lambda shape, _: (shape, np.dtype("int16")), lambda _, dtype: ((), dtype)]
+    smaller = lambda shape, dtype: (() if np.prod(shape) > 1 else (0,), dtype)
+    changes = [lambda shape, _: (shape, np.dtype("int16")), smaller]
     accepted = []
     for call, operands in recorded(platform).values():
         assert error_of(platform, call, operands) is None
