@@ -1,4 +1,4 @@
-"""Writes support.md from the code, and speed.svg from the first two tables of speed.md."""
+"""Writes support.md from the code, and speed.svg from the first table of speed.md."""
 
 import re
 from collections.abc import Callable
@@ -97,21 +97,14 @@ def support() -> str:
     return "\n".join(lines) + "\n"
 
 
-def _rows_of_table(number: int) -> list[list[str]]:
-    table = (DOCS / "speed.md").read_text().split("\n\n|")[number + 1].partition("\n\n")[0]
-    rows = table.replace(" ¹", "").replace(" ²", "").splitlines()[2:]
-    return [[cell.strip() for cell in row.split("|")[1:-1]] for row in rows]
-
-
 def speed_chart() -> Any:
-    speedups = {
-        name: {"plain JAX, on an H100": float(plain) / float(ours)}
-        for name, plain, ours, *_ in _rows_of_table(0)
-    }
-    for name, _, ours, compiled in _rows_of_table(1):
-        if compiled:
-            speedups[name]["torch.compile, on an H200"] = float(compiled) / float(ours)
-    return charts.of_speedups(speedups, "Training steps in bfloat16")
+    table = (DOCS / "speed.md").read_text().split("\n\n|")[1].partition("\n\n")[0]
+    speedups = {}
+    for row in table.splitlines()[2:]:
+        name, plain, ours, _, _, compiled = (cell.strip() for cell in row.split("|")[1:-1])
+        peers = {"plain JAX": plain, "torch.compile": compiled}
+        speedups[name] = {peer: float(ms) / float(ours) for peer, ms in peers.items() if ms}
+    return charts.of_speedups(speedups, "Training steps in bfloat16, on an H200")
 
 
 if __name__ == "__main__":
