@@ -1,9 +1,11 @@
 """Times whole steps by the wall clock."""
 
 import statistics
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+
+from jaxdnn._tools.running import mean_seconds
 
 ROUNDS = 3
 _SECONDS_OF_A_ROUND = 0.2
@@ -11,14 +13,7 @@ _SECONDS_OF_A_ROUND = 0.2
 
 def timer(step: Callable[[], Any], wait: Callable[[Any], Any]) -> Callable[[], float]:
     """Warms the step up. Each call of the result queues a round of steps, and gives their mean."""
-
-    def mean(count: int) -> float:
-        start = time.perf_counter()
-        for _ in range(count):
-            result = step()
-        wait(result)
-        return (time.perf_counter() - start) / count
-
+    mean = partial(mean_seconds, step, wait)
     mean(1)
     count = int(_SECONDS_OF_A_ROUND / mean(2)) + 1
     return lambda: mean(count)

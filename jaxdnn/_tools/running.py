@@ -2,7 +2,8 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -21,6 +22,15 @@ def require_values(caller: str, arrays: Sequence[Any]) -> None:
         raise TypeError(f"{caller}: an argument is a ShapeDtypeStruct; it runs fn, so give arrays")
 
 
+def mean_seconds(step: Callable[[], Any], wait: Callable[[Any], Any], runs: int) -> float:
+    """By the clock, for each of several runs that are queued one behind the other."""
+    start = time.perf_counter()
+    for _ in range(runs):
+        result = step()
+    wait(result)
+    return (time.perf_counter() - start) / runs
+
+
 class Running:
     """A program, with its arguments on its devices."""
 
@@ -35,12 +45,7 @@ class Running:
         return jax.block_until_ready(self.compiled(*self.arrays))
 
     def seconds(self, runs: int) -> float:
-        """By the clock, for each of several runs that are queued one behind the other."""
-        start = time.perf_counter()
-        for _ in range(runs):
-            result = self.compiled(*self.arrays)
-        jax.block_until_ready(result)
-        return (time.perf_counter() - start) / runs
+        return mean_seconds(partial(self.compiled, *self.arrays), jax.block_until_ready, runs)
 
     def seconds_by_instruction(self) -> list[tuple[str, float]]:
         """The text of each instruction, and its time on the device in one run."""
